@@ -1,0 +1,1 @@
+"""Doubly robust off-policy and two time-scale actor-critic in JAX."""

@@ -1,0 +1,1 @@
+"""One module per algorithm: its settings, its state, `init` and `step`."""

@@ -1,0 +1,1 @@
+"""The critic equations, their solvers, the estimators and the exact oracles."""

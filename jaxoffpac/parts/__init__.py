@@ -1,0 +1,1 @@
+"""Policies, approximators, problems and logged data."""

@@ -1,0 +1,1 @@
+"""Whole jobs: sweeping, and improving or evaluating a policy from a log."""
