@@ -1,0 +1,77 @@
+"""Checks on users' arrays, with messages that name the array and the entry."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxoffpac.errors import InputError
+
+SUM_TOLERANCE = 1e-4
+
+
+def first_index(found: np.ndarray) -> str:
+    """The first true entry of `found`, written as an index: `[3, 1]`."""
+    return str([int(index) for index in np.argwhere(found)[0]])
+
+
+def numbers(name: str, values: ArrayLike, *shapes: tuple[int | str, ...]) -> np.ndarray:
+    """`values` as finite floats of one of `shapes`, in which a word stands for any length."""
+    try:
+        array = np.asarray(values).astype(float, casting="same_kind", copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of real numbers.") from error
+    if shapes and not any(_fits(array.shape, shape) for shape in shapes):
+        expected = " or ".join(str(shape).replace("'", "") for shape in shapes)
+        raise InputError(f"{name} has shape {array.shape}; expected {expected}.")
+    if array.size == 0:
+        raise InputError(f"{name} is empty.")
+    if not (fits_float32 := np.abs(array) <= np.finfo(np.float32).max).all():
+        raise InputError(f"{name}{first_index(~fits_float32)} is not a finite number.")
+    return array
+
+
+def indices(name: str, values: ArrayLike, length: int | str, limit: int | None) -> np.ndarray:
+    """`values`, of shape (N,) or (N, 1), as whole numbers from 0 to `limit` - 1."""
+    array = numbers(name, values, (length,), (length, 1)).ravel()
+    limit = limit or np.iinfo(np.int32).max
+    if (wrong := (array != np.floor(array)) | (array < 0) | (array >= limit)).any():
+        raise InputError(
+            f"{name}{first_index(wrong)} is {array[wrong][0]:g}; "
+            f"expected a whole number from 0 to {limit - 1}."
+        )
+    return array.astype(np.int32)
+
+
+def weights(name: str, values: ArrayLike, shape: tuple[int | str, ...]) -> np.ndarray:
+    """Non-negative `values`, scaled to sum to 1."""
+    array = non_negative(name, numbers(name, values, shape))
+    if array.sum() == 0:
+        raise InputError(f"{name} is zero everywhere.")
+    return array / array.sum()
+
+
+def distributions(name: str, array: np.ndarray, hint: str = "") -> np.ndarray:
+    """`array`, whose last axis must hold probabilities, with its rounding errors removed."""
+    totals = non_negative(name, array).sum(-1)
+    if (wrong := np.abs(totals - 1) > SUM_TOLERANCE).any():
+        row = first_index(wrong) if array.ndim > 1 else ""
+        raise InputError(f"{name}{row} sums to {totals[wrong][0]:.6g}, not 1.{hint}")
+    return array / totals[..., None]
+
+
+def non_negative(name: str, array: np.ndarray) -> np.ndarray:
+    if (array < 0).any():
+        raise InputError(f"{name}{first_index(array < 0)} is negative.")
+    return array
+
+
+def discount(gamma: float) -> float:
+    value = float(numbers("gamma", [gamma], (1,))[0])
+    if not 0 <= value <= 1:
+        raise InputError(f"gamma is {value:g}; it must be from 0 to 1.")
+    return value
+
+
+def _fits(shape: tuple[int, ...], expected: tuple[int | str, ...]) -> bool:
+    return len(shape) == len(expected) and all(
+        isinstance(want, str) or have == want for have, want in zip(shape, expected, strict=True)
+    )
