@@ -1,0 +1,19 @@
+"""`jaxoffpac check`."""
+
+from pathlib import Path
+
+import tyro
+
+from jaxoffpac.parts.logs import Layout, read_log
+from jaxoffpac.parts.logs.summary import describe, summarise
+
+
+def run(log: tyro.conf.Positional[Path], layout: Layout) -> None:
+    """Say how a log is read: its episodes, how they end, dropped rows and coverage.
+
+    Args:
+        log: A CSV, TSV, Parquet or HDF5 file, or a local Minari dataset.
+    """
+    summary = summarise(read_log(log, **vars(layout)))
+    for title, text in (*describe(summary), *(("Warning", text) for text in summary["warnings"])):
+        print(f"{title:9} {text}")

@@ -1,0 +1,41 @@
+"""`jaxoffpac evaluate`."""
+
+from pathlib import Path
+
+import tyro
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.maths.empirical import CRITIC_STEPS
+from jaxoffpac.parts.logs import Layout, read_log
+from jaxoffpac.parts.logs.table import Table
+from jaxoffpac.results import folders
+from jaxoffpac.workflows.evaluate import evaluate
+
+
+def run(
+    log: tyro.conf.Positional[Path],
+    policy: Path,
+    gamma: float,
+    layout: Layout,
+    out: Path | None = None,
+    critic_steps: int = CRITIC_STEPS,
+    overwrite: tyro.conf.FlagCreatePairsOff[bool] = False,
+) -> None:
+    """Estimate a policy's value and its gain over a log, with 95% intervals.
+
+    Args:
+        log: A CSV, TSV, Parquet or HDF5 file, or a local Minari dataset.
+        policy: A table of state, action and probability, or a folder from `improve`.
+        gamma: The discount, from 0 to 1.
+        out: The folder for the reports. Default: a new one under runs/.
+        critic_steps: The most iterations that a critic may take.
+        overwrite: Replace earlier results in that folder.
+    """
+    out = out or folders.unused_folder("evaluate")
+    folders.check_writable(out, overwrite)
+    if overwrite and policy.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"Replacing {out} would delete the policy. Choose another --out.")
+    source = policy if policy.is_dir() else Table(policy, layout.encoding, layout.decimal_comma)
+    report = evaluate(read_log(log, **vars(layout)), source, gamma=gamma, critic_steps=critic_steps)
+    report.save(out, overwrite)
+    print(f"{report}\n\nSaved in {out}. Open {out / 'report.html'} for the full report.")
