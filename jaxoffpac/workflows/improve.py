@@ -1,9 +1,11 @@
 """From a log to a better policy, with an honest estimate of its value."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
+import optax
 
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.errors import InputError
@@ -21,6 +23,8 @@ from jaxoffpac.workflows.evaluate import assess, check_request
 from jaxoffpac.workflows.sweep import sweep
 
 BATCH_SIZES = 256, 65_536
+# Gradients shrink by orders of magnitude as the policy improves, so Adam must forget them soon.
+OPTIMIZER = functools.partial(optax.adam, b2=0.99, eps=1e-12)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Training:
     """The standard errors taken off each action's estimated worth during training."""
     kl_penalty: float = 0.0
     """The cost, in reward per step, of one nat of divergence from the logging policy."""
-    steps: int = 3_000
+    steps: int = 10_000
     """DR-Off-PAC's iterations."""
-    actor_step: float = 0.02
+    actor_step: float = 0.003
     """Adam's step size."""
-    critic_step: float = 0.2
+    critic_step: float = 0.5
     """The step size of DR-Off-PAC's critics."""
     critic_steps: int = CRITIC_STEPS
     """The most iterations that a critic of the final evaluation may take."""
@@ -113,6 +117,7 @@ def _train(
     data = problem.transitions
     pairs = np.count_nonzero(data.distribution())
     algorithm = DROffPAC(
+        optimizer=OPTIMIZER,
         actor_step=settings.actor_step,
         critic_step=settings.critic_step,
         batch_size=int(np.clip(2 ** np.round(np.log2(pairs / 2)), *BATCH_SIZES)),
