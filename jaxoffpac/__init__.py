@@ -1,1 +1,42 @@
 """Doubly robust off-policy and two time-scale actor-critic in JAX."""
+
+from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.algorithms.two_timescale import TwoTimescale
+from jaxoffpac.errors import InputError
+from jaxoffpac.maths import average_reward, oracles
+from jaxoffpac.parts import problems
+from jaxoffpac.parts.approximators import Given
+from jaxoffpac.parts.logs import read_log
+from jaxoffpac.parts.logs.collecting import collect
+from jaxoffpac.parts.mdp import FiniteMDP
+from jaxoffpac.parts.noise import draw_noise
+from jaxoffpac.parts.transitions import Transitions
+from jaxoffpac.results.policy_files import load_policy
+from jaxoffpac.results.sweep_result import SweepResult
+from jaxoffpac.workflows.evaluate import evaluate
+from jaxoffpac.workflows.improve import improve
+from jaxoffpac.workflows.sweep import Interrupted, sweep, use_all_cores
+
+__all__ = [
+    "Algorithm",
+    "DROffPAC",
+    "FiniteMDP",
+    "Given",
+    "InputError",
+    "Interrupted",
+    "SweepResult",
+    "Transitions",
+    "TwoTimescale",
+    "average_reward",
+    "collect",
+    "draw_noise",
+    "evaluate",
+    "improve",
+    "load_policy",
+    "oracles",
+    "problems",
+    "read_log",
+    "sweep",
+    "use_all_cores",
+]

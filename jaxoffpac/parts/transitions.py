@@ -34,6 +34,8 @@ class Transitions(struct.PyTreeNode):
     gamma: float
     initial_policy: np.ndarray | None = None
     """(S, A): where learning starts; uniform if absent."""
+    pinned: np.ndarray | None = None
+    """(S, A): the actions that keep their probability under `initial_policy`."""
     features: Features = Features()
 
     @classmethod

@@ -14,6 +14,7 @@ from jaxoffpac.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+DRAFT_MANIFEST = ".manifest.json"
 
 
 def unused_folder(name: str) -> Path:
@@ -65,7 +66,9 @@ def write_manifest(folder: Path, kind: str, details: dict[str, Any]) -> None:
     """Record what the folder is, its format, `details` and the package versions."""
     packages = {name: version(name) for name in ("jaxoffpac", "jax", "flax", "optax", "numpy")}
     manifest = {"format": FORMAT_VERSION, "kind": kind, **details, "packages": packages}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    draft = folder / DRAFT_MANIFEST
+    draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    draft.replace(folder / MANIFEST)
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:

@@ -1,0 +1,5 @@
+import sys
+
+from jaxoffpac.cli import main
+
+sys.exit(main())

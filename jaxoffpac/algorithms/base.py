@@ -1,0 +1,109 @@
+"""What the loop asks of an algorithm."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.parts.noise import Noise
+
+Info = dict[str, Array]
+
+
+def number(default: float | None, low: float = 0, high: float = math.inf) -> Any:
+    """A numeric setting. It is a pytree leaf, so a sweep can vary it without compiling again."""
+    return struct.field(default=default, metadata={"range": (low, high)})
+
+
+def count(default: int | None, high: int) -> Any:
+    """A whole number from 1 to `high` that fixes an array's shape."""
+    return struct.field(pytree_node=False, default=default, metadata={"count": high})
+
+
+def static(default: Any) -> Any:
+    """A setting that changes the compiled program."""
+    return struct.field(pytree_node=False, default=default)
+
+
+class Algorithm(struct.PyTreeNode):
+    """An algorithm's settings as fields, and its behaviour as pure functions.
+
+    A subclass writes `prepare`, `init`, `noise_size` and `step`. Its source needs a `policy`
+    with `probs(params)`, and a `gamma` if it discounts; its state needs the policy's `params`.
+    """
+
+    average_reward: ClassVar[bool] = False
+    """Whether the objective is the reward per step rather than the return."""
+    default_steps: ClassVar[int] = 10_000
+
+    def prepare(self, problem: Any) -> Any:
+        """The source: a pytree of all the data that `step` reads. Runs once, on the host."""
+        raise NotImplementedError
+
+    def init(self, key: Array, source: Any) -> Any:
+        """The state before the first step."""
+        raise NotImplementedError
+
+    def noise_size(self, source: Any) -> int:
+        """How many random words a step uses."""
+        raise NotImplementedError
+
+    def step(self, state: Any, noise: Noise, source: Any) -> tuple[Any, Info]:
+        """The next state, and numbers whose means a sweep records."""
+        raise NotImplementedError
+
+    def output(self, state: Any) -> Any:
+        """The parameters of the policy that the run returns if it stops now."""
+        return state.params
+
+    def diverged(self, state: Any, source: Any) -> Array:
+        """Whether the run has blown up."""
+        floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
+        return ~jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in floats]))
+
+    def state_bytes(self, source: Any) -> int:
+        """The size of one run's state, found without compiling."""
+        shapes = jax.eval_shape(lambda source: self.init(jax.random.key(0), source), source)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+    def scratch_bytes(self, source: Any) -> int:
+        """Roughly the memory that one run's step needs beside its state."""
+        return 2 * self.state_bytes(source)
+
+    def memory_advice(self) -> str:
+        """What to change if one run does not fit in memory."""
+        return "Use fewer features or a smaller problem."
+
+    def check(self) -> None:
+        """Refuse a setting that is out of range."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if expected := _expectation_missed(field, value):
+                raise InputError(f"{field.name} is {value!r}; expected {expected}.")
+
+
+def _expectation_missed(field: dataclasses.Field, value: Any) -> str | None:
+    if "range" in field.metadata:
+        low, high = field.metadata["range"]
+        real = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+        if not (real and low <= value <= min(high, float(np.finfo(np.float32).max))):
+            return f"a number from {low:g}" + (f" to {high:g}" if high < math.inf else " upwards")
+    elif "count" in field.metadata:
+        if not (isinstance(value, numbers.Integral) and 1 <= int(value) <= field.metadata["count"]):
+            return f"a whole number from 1 to {field.metadata['count']:,}"
+    elif typing.get_origin(field.type) is typing.Literal:
+        if value not in (choices := typing.get_args(field.type)):
+            return f"one of {', '.join(map(repr, choices))}"
+    elif field.type is bool and not isinstance(value, bool):
+        return "True or False"
+    return None

@@ -1,0 +1,153 @@
+"""DR-Off-PAC's settings, and how they meet a problem."""
+
+from typing import Any, Literal
+
+import numpy as np
+import optax
+
+from jaxoffpac.algorithms.base import Algorithm, count, number, static
+from jaxoffpac.algorithms.dr_offpac.critics import Critic, Four
+from jaxoffpac.algorithms.dr_offpac.source import Sampler, Source, Summary
+from jaxoffpac.errors import InputError
+from jaxoffpac.parts.approximators import Given
+from jaxoffpac.parts.mdp import FiniteMDP
+from jaxoffpac.parts.policies import Softmax
+from jaxoffpac.parts.state_models import state_model
+from jaxoffpac.parts.transitions import Transitions
+
+ESTIMATORS = {
+    "DR": Four(q=True, ratio=True, grad_q=True, grad_ratio=True),
+    "I": Four(q=True, ratio=True, grad_q=False, grad_ratio=False),
+    "II": Four(q=True, ratio=False, grad_q=True, grad_ratio=False),
+    "III": Four(q=False, ratio=True, grad_q=False, grad_ratio=True),
+}
+ACTOR_STEPS = {"adam": 0.003, "sgd": 0.1}
+CRITIC_STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03}
+FLOW_SLOWDOWN = {"td": 0.25, "lstd": 1.0, "gtd": 1.0}
+BATCH_SIZES = 64, 4_096
+
+
+class Settings(Algorithm):
+    actor_step: float | None = number(None)
+    """alpha, with rewards divided by their range. Default: 0.003 for Adam, 0.1 for SGD."""
+    critic_step: float | None = number(None)
+    """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd."""
+    ratio_step: float | None = number(None)
+    """beta for the ratio. Under td, flow equations default to a quarter of `critic_step`."""
+    grad_q_step: float | None = number(None)
+    """beta for Critic II."""
+    grad_ratio_step: float | None = number(None)
+    """beta for Critic III."""
+    batch_size: int | None = count(None, high=2**22)
+    """Transitions, and start states, per step. Default: half the pairs, from 64 to 4,096."""
+    optimizer: Literal["adam", "sgd"] | Any = static("adam")
+    """The actor's: a name, any optax optimiser, or a function from `actor_step` to one."""
+    estimator: Literal["DR", "I", "II", "III"] = static("DR")
+    """Which critics are on: all four; Q and ratio (AC-DC); Q and grad Q; ratio and grad ratio."""
+    mode: Literal["adjoint", "forward"] = static("adjoint")
+    """Forward is the paper's. Adjoint has the same fixed point with far smaller critics."""
+    form: Literal["direct", "log"] = static("direct")
+    """Whether Critic III is grad rho itself, or the paper's grad log nu."""
+    solver: Literal["auto", "td", "gtd", "lstd"] = static("auto")
+    """auto: td for tables and complete features, lstd for up to 64 features, else gtd."""
+    critic_one: Literal["separate", "joint", "gradient-dice"] = static("separate")
+    """Solve Q and the ratio apart, by the paper's saddle point, or the ratio by GradientDICE."""
+    actions: Literal["exact", "sampled"] = static("exact")
+    """Sum over actions, or draw one and use the score function."""
+    iterate: Literal["last", "random"] = static("last")
+    """Return the last policy, or one drawn uniformly from all steps, as the theorems do."""
+    whiten: bool = static(True)
+    """Whiten the critics' features, and scale their tables, on the data."""
+    project: bool = static(False)
+    """Project each critic onto a ball after every step."""
+    radius: float = number(10.0)
+    """The balls' radii, as a multiple of the largest norms that the true critics can have."""
+    kl_penalty: float | None = number(None)
+    """The weight of the KL divergence from the initial policy, in units of the reward range."""
+    q: Any = static(None)
+    """A `Given` that stands in for the learned Q; likewise the next three."""
+    ratio: Any = static(None)
+    grad_q: Any = static(None)
+    grad_ratio: Any = static(None)
+
+    def check(self) -> None:
+        super().check()
+        ready_made = isinstance(self.optimizer, optax.GradientTransformation)
+        if not (ready_made or callable(self.optimizer) or self.optimizer in tuple(ACTOR_STEPS)):
+            raise InputError(
+                f"optimizer is {self.optimizer!r}; expected 'adam', 'sgd' or an optax optimiser."
+            )
+        if ready_made and self.actor_step is not None:
+            raise InputError(
+                "actor_step cannot change a ready-made optimizer. Pass a function of the step "
+                "size instead, such as optimizer=optax.rmsprop."
+            )
+        for role in Four._fields:
+            if not isinstance(getattr(self, role), Given | None):
+                raise InputError(f"{role} must be a Given. Features belong to the problem.")
+
+    def prepare(self, problem: FiniteMDP | Transitions) -> Source:
+        self.check()
+        if not isinstance(problem, FiniteMDP | Transitions):
+            raise InputError(f"DR-Off-PAC needs a FiniteMDP or Transitions, not {problem!r:.60}.")
+        problem.check_discount(problem.gamma)
+        data = problem.transitions() if isinstance(problem, FiniteMDP) else problem
+        data.check_discount(data.gamma)
+        shares = data.distribution()
+        seen = shares > 0
+        batch_size = self.batch_size or int(np.clip(shares.size // 2, *BATCH_SIZES))
+        # One transition's share is the floor, or a rare pair would overshoot when it is drawn.
+        # A floor that followed each batch's own shares would bias the flow equations.
+        weights = seen * np.maximum(shares, 1 / batch_size)
+
+        def critic(role: str, used: bool) -> Critic | Given | None:
+            if not used or getattr(self, role) is not None:
+                return getattr(self, role) if used else None
+            return Critic.build(getattr(data.features, role), weights, self.solver, self.whiten)
+
+        critics = Four(*map(critic, Four._fields, ESTIMATORS[self.estimator]))
+        self._check_joint(critics, data)
+        return Source(
+            Sampler.build(data),
+            Summary.build(data, weights),
+            data.gamma,
+            _policy(data, seen),
+            critics,
+            batch_size,
+        )
+
+    def _check_joint(self, critics: Four[Any], data: Transitions) -> None:
+        if self.critic_one == "separate":
+            return
+        needed = critics[:2] if self.critic_one == "joint" else [critics.ratio]
+        if not all(isinstance(critic, Critic) for critic in needed):
+            raise InputError(f"critic_one='{self.critic_one}' needs its critics on and learned.")
+        features: Any = data.features
+        if self.critic_one == "joint" and not np.array_equal(features.q, features.ratio):
+            raise InputError("critic_one='joint' needs the same features for Q and the ratio.")
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            return self.optimizer
+        step = self.actor_step
+        if step is None:
+            step = ACTOR_STEPS["sgd" if self.optimizer in ("sgd", optax.sgd) else "adam"]
+        if self.optimizer == "adam":
+            return optax.adam(step, eps=1e-12)
+        return optax.sgd(step) if self.optimizer == "sgd" else self.optimizer(step)
+
+    def _critic_step(self, role: str, solver: str, flow: bool) -> Any:
+        if role != "q" and (own := getattr(self, f"{role}_step")) is not None:
+            return own
+        step = CRITIC_STEPS[solver] if self.critic_step is None else self.critic_step
+        return step * FLOW_SLOWDOWN[solver] if flow else step
+
+
+def _policy(data: Transitions, seen: np.ndarray) -> Softmax:
+    allowed = data.allowed
+    if data.features.q is None:
+        # A table knows nothing about an action without data, so the policy may not prefer it.
+        known = allowed & (seen if data.pinned is None else seen | data.pinned)
+        allowed = np.where(known.any(1, keepdims=True), known, allowed)
+    model = state_model(data.features.policy, *data.shape)
+    return Softmax.build(model, allowed, data.initial_policy, data.pinned)

@@ -1,0 +1,142 @@
+"""`jaxoffpac train`: a sweep on a known problem."""
+
+import argparse
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import tyro
+
+from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.algorithms.two_timescale import TwoTimescale
+from jaxoffpac.errors import InputError
+from jaxoffpac.parts import problems
+from jaxoffpac.results.folders import check_writable, unused_folder
+from jaxoffpac.workflows.sweep import Interrupted, sweep, use_all_cores
+
+ALGORITHMS: dict[str, Algorithm] = {
+    "dr-offpac": DROffPAC(),
+    "ac-dc": DROffPAC(estimator="I"),
+    "paper": DROffPAC.paper(),
+    "two-timescale": TwoTimescale(),
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    problem: tyro.conf.Positional[str] = "baird"
+    """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
+    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic."""
+    algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
+    """Give it together with --help to see its own settings."""
+    seeds: int = 16
+    steps: int | None = None
+    """Default: 10,000 off-policy and a million online."""
+    gamma: float | None = None
+    """Default: the problem's own, or 0.99 for a file."""
+    grid: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """A setting to sweep, as in --grid actor-step=0.001,0.01."""
+    record_every: int | None = None
+    """Steps between records. Default: 40 records."""
+    random_features: int | None = None
+    """Put Q and its gradient, or the two time-scale critic and policy, on this many features."""
+    termination_penalty: float = 0.0
+    """Subtracted from the reward of every terminating step."""
+    out: Path | None = None
+    """Default: a new folder under runs/."""
+    overwrite: bool = False
+    """Replace earlier results in --out."""
+    checkpoint: Path | None = None
+    """Keep the checkpoint here, to carry on later with more --steps. Default: OUT.checkpoint,
+    removed on success. Either way the same command resumes an interrupted sweep."""
+    checkpoint_every: float = 60.0
+    """Seconds between checkpoints."""
+    memory: float | None = None
+    """Gigabytes to use per device. Default: 60% of what is free."""
+    distributed: bool = False
+    """Join the other hosts of a Slurm job or a TPU pod."""
+
+
+def runner(flags: list[str]) -> Callable[..., None]:
+    """The command, with the chosen algorithm's settings as further flags."""
+    parser = argparse.ArgumentParser("jaxoffpac train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--algorithm", default=Sweep.algorithm)
+    name = parser.parse_known_args(flags)[0].algorithm
+    if name not in ALGORITHMS:
+        raise InputError(f"Unknown algorithm '{name}'. Choose from {', '.join(ALGORITHMS)}.")
+
+    def run(sweep: Sweep, settings: Any = ALGORITHMS[name]) -> None:
+        """Train many seeds of an algorithm on a known problem."""
+        train(sweep, settings)
+
+    run.__annotations__["settings"] = type(ALGORITHMS[name])
+    return run
+
+
+def train(options: Sweep, algorithm: Algorithm) -> None:
+    # A program that calls `main` may have set up its devices already.
+    with contextlib.suppress(InputError):
+        use_all_cores()
+    if options.distributed:
+        _join_hosts()
+    if algorithm.average_reward and options.gamma is not None:
+        raise InputError(f"{options.algorithm} maximises the reward per step; it takes no --gamma.")
+    name = Path(options.problem.partition(":")[0]).stem
+    out = options.out or unused_folder(f"{name}-{options.algorithm}")
+    check_writable(out, options.overwrite)
+    checkpoint = options.checkpoint or out.resolve().with_name(f"{out.resolve().name}.checkpoint")
+    if checkpoint.resolve().is_relative_to(out.resolve()):
+        raise InputError("--checkpoint must lie outside --out, which is written whole at the end.")
+    grid, problem = dict(map(_axis, options.grid)), _problem(options)
+    try:
+        result = sweep(
+            algorithm,
+            problem,
+            seeds=options.seeds,
+            steps=options.steps,
+            grid=grid,
+            record_every=options.record_every,
+            checkpoint=checkpoint,
+            checkpoint_every=options.checkpoint_every,
+            memory=options.memory,
+        )
+    except Interrupted as stop:
+        if stop.result is not None:
+            stop.result.save(checkpoint / "so-far", overwrite=True)
+            print(f"{stop.result}\nSaved in {checkpoint / 'so-far'}")
+        print("Interrupted. Run the same command to resume.", file=sys.stderr)
+        raise
+    result.description["problem"] = options.problem
+    result.save(out, overwrite=options.overwrite)
+    if jax.process_index() == 0:
+        if options.checkpoint is None:
+            shutil.rmtree(checkpoint)
+        print(f"{result}\nSaved in {out}: summary.csv, curves.png and the policies")
+
+
+def _join_hosts() -> None:
+    try:
+        jax.distributed.initialize()
+    except ValueError as error:
+        raise InputError(f"--distributed found no Slurm job or TPU pod: {error}") from error
+
+
+def _problem(options: Sweep) -> Any:
+    problem = problems.load(options.problem, options.gamma)
+    if options.random_features is not None:
+        problem = problems.random_features(problem, options.random_features)
+    return problem.with_termination_penalty(options.termination_penalty)
+
+
+def _axis(text: str) -> tuple[str, list[float]]:
+    name, _, values = text.partition("=")
+    try:
+        return name.replace("-", "_"), [float(value) for value in values.split(",")]
+    except ValueError as error:
+        raise InputError(f"Cannot read --grid {text}; expected NAME=NUMBER,NUMBER,...") from error

@@ -1,0 +1,157 @@
+"""The compiled loop that runs any algorithm, for many seeds and settings at once.
+
+A run is one seed under one combination of settings. Runs are sharded over the devices, and each
+device takes its share in tiles: `vmap` within a tile, one tile after another. On a CPU a tile is
+small enough to stay in cache for thousands of steps.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxoffpac.algorithms.base import Algorithm, Info
+from jaxoffpac.parts.noise import Clock, Noise, draw_noise
+from jaxoffpac.parts.policies import Softmax
+
+RUN_AXIS = "runs"
+
+# XLA hands small reductions to a library that is slow for them, and avoids the widest vectors.
+CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+
+
+class Run(NamedTuple):
+    """What sets a run apart. Stacked, it describes many."""
+
+    seed: Any
+    settings: dict[str, Any]
+
+
+class Job(struct.PyTreeNode):
+    """What all runs share."""
+
+    algorithm: Algorithm
+    source: Any
+    measures: tuple[Callable[[Algorithm, Any, Any], Info], ...]
+    """Pytrees that map the algorithm, its state and its source to named numbers."""
+
+    def of(self, run: Run) -> "Job":
+        """This job under one run's settings."""
+        settings, source = dict(run.settings), self.source
+        if "gamma" in settings:
+            source = source.replace(gamma=settings.pop("gamma"))
+        return self.replace(algorithm=self.algorithm.replace(**settings), source=source)
+
+    def step(self, state: Any, noise: Noise) -> tuple[Any, Info]:
+        return self.algorithm.step(state, noise, self.source)
+
+
+class Carry(NamedTuple):
+    state: Any
+    totals: Info
+    """The sums of the step's info since the last record."""
+
+
+class Record(NamedTuple):
+    measures: Info
+    diverged: Any
+    params: Any
+    probs: Any
+
+
+class Layout(NamedTuple):
+    """How runs are laid over the hardware. It has no bearing on their results."""
+
+    mesh: Mesh
+    tile: int
+    """Runs that step together."""
+    block: int
+    """Steps whose noise is drawn together."""
+    measure_together: bool
+    """Whether a whole tile's evaluations fit in memory at once."""
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` with a static `Layout` as the first argument, and options that suit its devices."""
+    on_cpu = jax.jit(function, static_argnums=0, compiler_options=CPU_OPTIONS)
+    elsewhere = jax.jit(function, static_argnums=0)
+
+    @functools.wraps(function)
+    def call(layout: Layout, *arguments: Any) -> Any:
+        cpu = layout.mesh.devices.flat[0].platform == "cpu"
+        return (on_cpu if cpu else elsewhere)(layout, *arguments)
+
+    return call
+
+
+@_compiled
+def start(layout: Layout, job: Job, runs: Run) -> Carry:
+    """Every run's state before its first step."""
+
+    def start_one(job: Job, run: Run) -> Carry:
+        job = job.of(run)
+        state = job.algorithm.init(jax.random.key(run.seed), job.source)
+        noise = draw_noise(run.seed, 1, job.algorithm.noise_size(job.source))
+        noise = jax.tree.map(lambda leaf: leaf[0], noise)
+        stepped, info = jax.eval_shape(Job.step, job, state, noise)
+        # Matching the step's types now spares a second compilation later.
+        state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
+        return Carry(state, {name: jnp.zeros(()) for name in info})
+
+    return _over_runs(layout.mesh, layout.tile, start_one, job, runs)
+
+
+@_compiled
+def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blocks: Any) -> Carry:
+    """`blocks` blocks of steps, from step `clock`. Their number is data, not part of the program."""
+
+    def advance_one(shared: tuple[Job, Clock, Array], run: Run, carry: Carry) -> Carry:
+        job, clock, blocks = shared
+        job = job.of(run)
+        size = job.algorithm.noise_size(job.source)
+
+        def run_block(index: Array, carry: Carry) -> Carry:
+            noise = draw_noise(run.seed, layout.block, size, clock.plus(index * layout.block))
+            state, info = jax.lax.scan(job.step, carry.state, noise)
+            return Carry(state, {name: carry.totals[name] + info[name].sum() for name in info})
+
+        return jax.lax.fori_loop(0, blocks, run_block, carry)
+
+    return _over_runs(layout.mesh, layout.tile, advance_one, (job, clock, blocks), runs, carry)
+
+
+@_compiled
+def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, Carry]:
+    """Evaluate every run's policy, and start its totals afresh."""
+
+    def record_one(job: Job, run: Run, carry: Carry) -> Record:
+        job = job.of(run)
+        algorithm, state, source = job.algorithm, carry.state, job.source
+        found = [measure(algorithm, state, source) for measure in job.measures]
+        params = algorithm.output(state)
+        return Record(
+            {name: value for each in found for name, value in each.items()},
+            algorithm.diverged(state, source),
+            params,
+            source.policy.probs(params) if isinstance(source.policy, Softmax) else None,
+        )
+
+    tile = layout.tile if layout.measure_together else 1
+    found = _over_runs(layout.mesh, tile, record_one, job, runs, carry)
+    return found, carry._replace(totals=jax.tree.map(lambda total: total * 0, carry.totals))
+
+
+def _over_runs(mesh: Mesh, tile: int, function: Callable[..., Any], shared: Any, *each: Any) -> Any:
+    """`function(shared, *each)` for every run, that is, along the first axis of `each`."""
+
+    def on_device(shared: Any, each: Any) -> Any:
+        return jax.lax.map(lambda own: function(shared, *own), each, batch_size=tile)
+
+    split = PartitionSpec(RUN_AXIS)
+    specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+    return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, each)

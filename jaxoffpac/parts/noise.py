@@ -1,0 +1,72 @@
+"""The randomness of a run, indexed by seed and absolute step.
+
+Nothing random is carried from one step to the next, so a run is the same however it is cut into
+chunks, grouped with others or resumed.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+# Keeps these streams apart from that of `jax.random.key(seed)`, which initialises the run.
+STREAM = np.uint32(0x6F666670)
+
+
+class Noise(NamedTuple):
+    """All that one step needs from outside its state."""
+
+    words: Array
+    """Uniform random `uint32`s; the algorithm's `noise_size` says how many."""
+    step: Array
+    """The number of steps before this one, as a float."""
+
+
+class Clock(NamedTuple):
+    """A step count in two 32-bit words, so that it is exact up to 2^64 without 64-bit types."""
+
+    high: ArrayLike
+    low: ArrayLike
+
+    @classmethod
+    def at(cls, step: int) -> "Clock":
+        return cls(*map(np.uint32, divmod(step, 2**32)))
+
+    def plus(self, steps: ArrayLike) -> "Clock":
+        low = self.low + jnp.asarray(steps, jnp.uint32)
+        return Clock(self.high + (low < self.low).astype(jnp.uint32), low)
+
+
+def draw_noise(seed: ArrayLike, steps: int, size: int, start: int | Clock = 0) -> Noise:
+    """The noise of `steps` consecutive steps of one seed, stacked for `lax.scan`."""
+    start = start if isinstance(start, Clock) else Clock.at(start)
+    high, low = map(jnp.asarray, start.plus(jnp.arange(steps)))
+    key = jnp.asarray(seed, jnp.uint32), high[:, None] ^ STREAM
+    left, right = threefry(key, (low[:, None], jnp.arange(size, dtype=jnp.uint32)[None]))
+    return Noise(left ^ right, high.astype(float) * 2.0**32 + low.astype(float))
+
+
+def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Threefry-2x32, the hash behind `jax.random`, unrolled so that it fuses into one kernel."""
+    schedule = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
+    left, right = counter[0] + key[0], counter[1] + key[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            left += right
+            right = ((right << turn) | (right >> (32 - turn))) ^ left
+        left += schedule[group % 3]
+        right += schedule[(group + 1) % 3] + group
+    return left, right
+
+
+def uniform(words: Array) -> Array:
+    """Floats in [0, 1)."""
+    return (words >> 8).astype(jnp.int32).astype(float) * 2.0**-24
+
+
+def as_key(words: Array) -> Array:
+    """A `jax.random` key from two words."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
