@@ -61,9 +61,11 @@ class EmpiricalModel:
 
         What a row of `probs` lacks of 1 counts as spent on actions that the log never shows.
         """
-        covered = probs * (self.counts > 0)
-        missing = np.maximum(1 - covered.sum(1, keepdims=True), 0)
-        policy = covered + missing * self.behaviour
+        shown = self.counts > 0
+        if self.gamma == 1:
+            shown &= ~self._lingers(probs)[:, None]
+        missing = np.maximum(1 - (probs * shown).sum(1, keepdims=True), 0)
+        policy = probs * shown + missing * self.behaviour
         known = self.counts.sum(1) > 0
         if self.gamma == 1:
             known = self._can_end(policy * (policy > NEGLIGIBLE_CHOICE))
@@ -78,7 +80,7 @@ class EmpiricalModel:
             lambda m: m - reverse @ m - average * (~known @ m), starts, steps
         )
         visits = np.maximum(visits, 0)
-        unseen = probs * ((self.counts == 0) | ~known[:, None])
+        unseen = probs * ~(shown & known[:, None])
         unlisted = np.maximum(1 - probs.sum(1, keepdims=True), 0) / self.shape[1]
         return Critics(
             values=values,
@@ -98,6 +100,14 @@ class EmpiricalModel:
             shape=(self.shape[0], policy.size),
         )
         return choices @ self.successors
+
+    def _lingers(self, probs: np.ndarray) -> np.ndarray:
+        """(S,): whether the policy would stay in a state for more steps than the state has rows.
+
+        Undiscounted, a few rows that all happen to stay put would otherwise draw all the visits.
+        """
+        rows = self.counts.sum(1)
+        return self._chain(probs).diagonal() > rows / (rows + 1)
 
     def _can_end(self, policy: np.ndarray) -> np.ndarray:
         """(S,): whether the log shows a way to termination. Undiscounted, no other has a value."""

@@ -13,6 +13,8 @@ from jaxoffpac.parts.transitions import Transitions
 
 # How many rows' worth of the whole log's variance steadies a state's own.
 PRIOR_ROWS = 10
+# A softmax never reaches 0, but a policy file reads better when it does.
+SMALLEST_PROBABILITY = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,7 @@ class SupportedProblem:
         """A policy for `transitions` as one for the log, (S, A)."""
         free = self.slots > 0
         learned = np.take_along_axis(probs[: len(free)].astype(float), self.slots, 1) * free
+        learned *= normalised(learned) >= SMALLEST_PROBABILITY
         free_mass = (self.start * free).sum(1, keepdims=True)
         return np.where(free, normalised(learned) * free_mass, self.start)
 

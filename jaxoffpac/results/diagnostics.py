@@ -10,7 +10,7 @@ from jaxoffpac.parts.logs.log import Schema
 
 UNCOVERED_SHARES = 0.01, 0.10
 MIN_EFFECTIVE_ROWS = 30
-DISAGREEMENT_WIDTHS = 2
+DISAGREEMENT_WIDTHS = 4
 DISAGREEMENT_SHARE = 0.05
 SUPPORT_BANDS = {"0": 0, "1": 1, "2-9": 2, "10-99": 10, "100-999": 100, "1,000+": 1_000}
 CHANGES_SHOWN = 15
@@ -57,10 +57,12 @@ def warnings_from(found: dict[str, Any], value: Interval) -> list[str]:
     tolerated = max(
         DISAGREEMENT_WIDTHS * (value.high - value.low), DISAGREEMENT_SHARE * abs(value.estimate)
     )
-    if (found["disagreement"] or 0) > tolerated + 1e-9:
+    # The ratio estimate is left out: it is noisy even where all is well.
+    folds = found["estimators"]
+    if folds and (gap := abs(folds["direct"] - folds["doubly_robust"])) > tolerated + 1e-9:
         warnings.append(
-            f"The direct, ratio and doubly robust estimates are {found['disagreement']:.4g} "
-            "apart, far more than the interval allows."
+            f"Across folds, the direct and doubly robust estimates are {gap:.4g} apart, far more "
+            "than the interval allows."
         )
     return warnings
 

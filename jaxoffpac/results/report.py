@@ -92,6 +92,7 @@ class Report:
         lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings), ""]
         lines += [f"{title}: {text}" for title, text in self._checks()]
         lines += [f"Assumed: {text}" for text in self.log["assumptions"]]
+        lines.append("Assumed: The state holds all that swayed both the actions and the outcomes.")
         if dropped := self.log["dropped_rows"]:
             lines.append(f"Rows dropped for lack of a next state: {dropped:,}")
         return "\n".join(lines)

@@ -11,7 +11,7 @@ from jaxoffpac.parts.logs.summary import describe
 BLUE, GREY, ORANGE = "#1f6fb2", "#6b7280", "#c2610c"
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1f2937; background: #fff;
-       max-width: 52rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+       max-width: 60rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem; }
 img { max-width: 100%; }
 .scroll { overflow-x: auto; }
@@ -67,7 +67,7 @@ def _table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> str:
 def _changes(changes: list[dict[str, Any]]) -> str:
     if not changes:
         return "<p>Nowhere: it acts as the log does.</p>"
-    shift = "{action}: {logged:.0%} → {policy:.0%}".format_map
+    shift = "{action}: {logged:.0%}\xa0→\xa0{policy:.0%}".format_map
     rows = (
         (c["state"], f"{c['visit_share']:.1%}", f"{c['rows']:,}", *map(shift, (c["up"], c["down"])))
         for c in changes
@@ -85,7 +85,7 @@ def _intervals_plot(report: dict[str, Any]) -> str:
         axes.plot([report[name]["low"], report[name]["high"]], [place] * 2, color=colour, lw=2.5)
         axes.plot(report[name]["estimate"], place, "o", color=colour, markersize=8)
         axes.locator_params(axis="x", nbins=4)
-    returns.set_yticks([1, 0], ["Policy", "Logged"])
+    returns.set_yticks([1, 0], ["Value", "Logged"])
     returns.set(xlabel="Expected return", ylim=(-0.6, 1.6))
     gain.axvline(0, color=GREY, linestyle="--", linewidth=1)
     gain.set(xlabel="Gain", yticks=[])
@@ -108,7 +108,7 @@ def _support_plot(support: dict[str, list[Any]]) -> str:
 def _figure(columns: int, height: float) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
 
-    figure = Figure((8, height), layout="constrained")
+    figure = Figure((9.5, height), layout="constrained")
     panels = figure.subplots(1, columns)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

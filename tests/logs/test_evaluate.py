@@ -121,8 +121,13 @@ def test_a_critic_stopped_after_10_steps_is_unconverged():
 
 def test_an_undiscounted_policy_that_never_ends():
     rows = bandit(np.ones(200), terminated=np.resize([0, 1], 200))
-    with pytest.raises(InputError, match="gamma below 1"):
-        evaluate(rows, choices(s="a"), gamma=1)
+    report = evaluate(rows, choices(s="a"), gamma=1)
+    assert (report.diagnostics["uncovered_share"], report.trusted) == (1, False)
+    circling = rows.assign(state=np.resize(list("stss"), 200), terminated=np.arange(200) % 4 == 3)
+    with pytest.raises(InputError, match="no termination that the policy reaches"):
+        evaluate(
+            circling.assign(action=np.resize(list("aabb"), 200)), choices(s="a", t="a"), gamma=1
+        )
     with pytest.raises(InputError, match="no episode of the log terminates"):
         evaluate(rows.assign(terminated=0), choices(s="b"), gamma=1)
 
