@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxoffpac.maths.tabular import expected, state_chain
+from jaxoffpac.parts.linalg import pseudoinverse, solve
 from jaxoffpac.parts.mdp import FiniteMDP
 
 __all__ = [
@@ -33,7 +34,7 @@ def chain(mdp: FiniteMDP, probs: ArrayLike) -> Array:
 
 def stationary(mdp: FiniteMDP, probs: ArrayLike) -> Array:
     """(S,): the long-run share of time in each state."""
-    return jnp.linalg.solve(_anchored(mdp, probs).T, mdp.initial)
+    return solve(_anchored(mdp, probs).T, mdp.initial)
 
 
 def reward_rate(mdp: FiniteMDP, probs: ArrayLike) -> Array:
@@ -43,7 +44,7 @@ def reward_rate(mdp: FiniteMDP, probs: ArrayLike) -> Array:
 
 def state_values(mdp: FiniteMDP, probs: ArrayLike) -> Array:
     """(S,): the differential values, with mean zero under the stationary distribution."""
-    values = jnp.linalg.solve(_anchored(mdp, probs), _state_rewards(mdp, probs))
+    values = solve(_anchored(mdp, probs), _state_rewards(mdp, probs))
     return values - jnp.sum(stationary(mdp, probs) * values)
 
 
@@ -85,7 +86,7 @@ def linear_critic(mdp: FiniteMDP, probs: ArrayLike, features: ArrayLike) -> Arra
     weighted = features.T * stationary(mdp, probs)
     matrix = weighted @ (features - chain(mdp, probs) @ features)
     target = weighted @ (_state_rewards(mdp, probs) - reward_rate(mdp, probs))
-    return jnp.linalg.pinv(matrix) @ target
+    return pseudoinverse(matrix) @ target
 
 
 def _state_rewards(mdp: FiniteMDP, probs: ArrayLike) -> Array:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxoffpac.maths.tabular import expected, state_chain
+from jaxoffpac.parts.linalg import pseudoinverse, solve
 from jaxoffpac.parts.mdp import FiniteMDP
 
 __all__ = [
@@ -41,7 +42,7 @@ def scale(mdp: FiniteMDP) -> Array:
 def state_values(mdp: FiniteMDP, probs: ArrayLike) -> Array:
     """V, (S,)."""
     rewards = jnp.sum(probs * expected(mdp, mdp.rewards), -1)
-    return jnp.linalg.solve(_bellman(mdp, probs), rewards)
+    return solve(_bellman(mdp, probs), rewards)
 
 
 def q_values(mdp: FiniteMDP, probs: ArrayLike) -> Array:
@@ -61,7 +62,7 @@ def objective(mdp: FiniteMDP, probs: ArrayLike) -> Array:
 
 def visitation(mdp: FiniteMDP, probs: ArrayLike) -> Array:
     """nu, (S, A): the policy's discounted visits to each pair, times c."""
-    return jnp.linalg.solve(_bellman(mdp, probs).T, scale(mdp) * mdp.initial)[:, None] * probs
+    return solve(_bellman(mdp, probs).T, scale(mdp) * mdp.initial)[:, None] * probs
 
 
 def ratio(mdp: FiniteMDP, probs: ArrayLike) -> Array:
@@ -151,4 +152,4 @@ def _critic_matrix(mdp: FiniteMDP, probs: ArrayLike, features: ArrayLike) -> Arr
 
 def _least_squares(matrix: Array, target: Array) -> Array:
     # Redundant features, such as Baird's classic ones, make the matrix singular.
-    return jnp.linalg.pinv(matrix, rtol=len(matrix) * jnp.finfo(matrix.dtype).eps) @ target
+    return pseudoinverse(matrix, len(matrix) * float(jnp.finfo(matrix.dtype).eps)) @ target

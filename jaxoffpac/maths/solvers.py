@@ -14,6 +14,7 @@ from jax import Array
 from jaxoffpac.maths.batch import Batch
 from jaxoffpac.maths.equations import flow_equation, value_equation
 from jaxoffpac.parts.approximators import Linear, Table
+from jaxoffpac.parts.linalg import invert_positive
 
 Error = Callable[[Array], Array]
 
@@ -59,11 +60,8 @@ def lstd(iterate: Iterate, error: Error, step: float) -> Iterate:
     target += step * (error(jnp.zeros_like(params)) - target)
     normal = matrix.T @ matrix
     ridge = RIDGE * jnp.max(jnp.diag(normal)) + jnp.finfo(jnp.float32).tiny ** 0.5
-    change = jax.scipy.linalg.solve(
-        normal + ridge * jnp.eye(params.size),
-        matrix.T @ (target.ravel() - matrix @ params.ravel()),
-        assume_a="pos",
-    )
+    inverse = invert_positive(normal + ridge * jnp.eye(params.size))
+    change = inverse @ (matrix.T @ (target.ravel() - matrix @ params.ravel()))
     return Iterate(params + change.reshape(params.shape), target, matrix)
 
 

@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.parts.linalg import invert_positive
 
 # Directions with less than this share of the largest singular value count as null.
 RANK_TOLERANCE = 1e-6
@@ -88,7 +89,7 @@ class Linear(struct.PyTreeNode):
 
         plain = covariance(self.weights)
         ridge = RANK_TOLERANCE * jnp.trace(plain) * jnp.eye(len(plain))
-        return plain @ jnp.linalg.solve(covariance(self.weights * density) + ridge, vector)
+        return plain @ invert_positive(covariance(self.weights * density) + ridge) @ vector
 
     def stretch(self) -> Array:
         return jnp.asarray(self.longest)

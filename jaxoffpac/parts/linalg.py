@@ -1,0 +1,57 @@
+"""Linear solves that are safe under `vmap`.
+
+On a CPU, jaxlib spreads a batched factorisation over its thread pool and blocks until it is done.
+With as many of those at once as there are cores, the pool deadlocks. So these functions factorise
+one matrix at a time there.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.typing import ArrayLike
+
+MAX_ELIMINATED_SIZE = 48
+
+
+def solve(matrix: Array, vector: ArrayLike) -> Array:
+    """`matrix^-1 vector`. Derivatives reuse the factorisation."""
+    factors = _unbatched(jax.scipy.linalg.lu_factor)(jax.lax.stop_gradient(matrix))
+
+    def solver(transposed: int) -> Callable[[Any, Array], Array]:
+        substitute = _unbatched(lambda lu, b: jax.scipy.linalg.lu_solve(lu, b, transposed))
+        return lambda _, b: substitute(factors, b)
+
+    return jax.lax.custom_linear_solve(
+        lambda x: jnp.dot(matrix, x, precision="highest"),
+        jnp.asarray(vector, matrix.dtype),
+        solver(0),
+        solver(1),
+    )
+
+
+def pseudoinverse(matrix: Array, tolerance: float | None = None) -> Array:
+    """Singular values under `tolerance` times the largest count as zero."""
+    return _unbatched(lambda matrix: jnp.linalg.pinv(matrix, tolerance))(matrix)
+
+
+def invert_positive(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix, fast enough for every step of every seed."""
+    if len(matrix) > MAX_ELIMINATED_SIZE:
+        return _unbatched(jnp.linalg.inv)(matrix)
+
+    def eliminate(pivot: Array, work: Array) -> Array:
+        # Gauss-Jordan in place. Positive definite matrices need no row exchanges.
+        here = jnp.arange(len(work)) == pivot
+        row = jnp.where(here, 1, work[pivot]) / work[pivot, pivot]
+        others = jnp.where(here[None], 0, work) - work[:, pivot, None] * row[None]
+        return jnp.where(here[:, None], row[None], others)
+
+    return jax.lax.fori_loop(0, len(matrix), eliminate, matrix)
+
+
+def _unbatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    return sequential_vmap(function) if jax.default_backend() == "cpu" else function
