@@ -19,7 +19,7 @@ MAX_ELIMINATED_SIZE = 48
 
 def solve(matrix: Array, vector: ArrayLike) -> Array:
     """`matrix^-1 vector`. Derivatives reuse the factorisation."""
-    factors = _unbatched(jax.scipy.linalg.lu_factor)(jax.lax.stop_gradient(matrix))
+    factors = _unbatched(lambda a: jax.scipy.linalg.lu_factor(a))(jax.lax.stop_gradient(matrix))
 
     def solver(transposed: int) -> Callable[[Any, Array], Array]:
         substitute = _unbatched(lambda lu, b: jax.scipy.linalg.lu_solve(lu, b, transposed))
@@ -41,7 +41,7 @@ def pseudoinverse(matrix: Array, tolerance: float | None = None) -> Array:
 def invert_positive(matrix: Array) -> Array:
     """The inverse of a positive definite matrix, fast enough for every step of every seed."""
     if len(matrix) > MAX_ELIMINATED_SIZE:
-        return _unbatched(jnp.linalg.inv)(matrix)
+        return _unbatched(lambda a: jnp.linalg.inv(a))(matrix)
 
     def eliminate(pivot: Array, work: Array) -> Array:
         # Gauss-Jordan in place. Positive definite matrices need no row exchanges.
