@@ -9,21 +9,24 @@ from tqdm import trange
 
 import jaxoffpac as jo
 
-LOGS = 200
-EPISODES = {"garnet:50,4,4": 200, "FrozenLake-v1": 5_000, "icu-sepsis": 5_000}
+LOGS_AND_EPISODES = {
+    "garnet:50,4,4": (200, 200),
+    "FrozenLake-v1": (200, 5_000),
+    "icu-sepsis": (100, 5_000),
+}
 
 
 def main() -> None:
     results = {}
-    for name, episodes in EPISODES.items():
+    for name, (logs, episodes) in LOGS_AND_EPISODES.items():
         problem, reports = jo.problems.load(name), []
-        for seed in trange(LOGS, desc=name):
+        for seed in trange(logs, desc=name):
             rows = jo.collect(problem, episodes, seed=seed)
             shuffle = np.random.default_rng([seed, 1]).permutation
             rows["action"] = rows.groupby("state").action.transform(shuffle)
             reports.append(jo.improve(rows, gamma=problem.gamma))
         results[name] = {
-            "logs": LOGS,
+            "logs": logs,
             "episodes": episodes,
             "gain_claimed": np.mean([report.gain_established for report in reports]),
             "interval_above_0": np.mean([report.gain.low > 0 for report in reports]),

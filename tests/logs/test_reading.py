@@ -52,6 +52,8 @@ def read(tmp_path):
         (TEXT.replace(",", "\t"), {"name": "log.tsv"}),
         ("\ufeff" + TEXT.replace("\n", "\r\n"), {}),
         ("Exported on Monday\n" + TEXT + ",,,,,,\n", {}),
+        ("Title,,,,,,\n" + TEXT, {"skip_rows": 1}),
+        (TEXT.replace("next_state,terminated", "Next State,TERMINATED"), {}),
         (TEXT.replace(",", ", "), {}),
         (TEXT.replace("true", "1.0").replace("false", "0"), {}),
         (TEXT.replace(",", ";").replace("0.5", "0,5"), {"decimal_comma": True}),
@@ -67,6 +69,8 @@ def test_forms_of_a_text_file(read, text, layout):
     ("text", "message"),
     [
         ("", "no rows"),
+        ("Title,,,,,,\n" + TEXT, "--skip-rows"),
+        (TEXT.replace("\nb", "\n  \nb"), "as many cells as the header"),
         (TEXT.replace("reward", "pay"), "no column 'reward'.*pay.*--reward"),
         (TEXT.replace("0.5", ""), "'reward', row 1 .* is empty.*--fill-reward"),
         (TEXT.replace("-1", "lots"), "'reward', row 3 .* holds 'lots'.*--fill-reward"),

@@ -68,8 +68,8 @@ def read_numbers(table: Table, columns: Sequence[str], fill: float | None = None
 
 def named(table: Table, labels: Labels, default: str) -> Sequence[str]:
     """The columns of `labels` in another table, where a single one may go by its default name."""
-    if len(labels.columns) == 1 and labels.columns[0] not in table.columns:
-        return (default,) if default in table.columns else labels.columns
+    if len(labels.columns) == 1 and labels.columns[0] not in table:
+        return (default,) if default in table else labels.columns
     return labels.columns
 
 

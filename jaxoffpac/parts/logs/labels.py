@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -62,7 +63,7 @@ def from_cell(text: str) -> str:
 
 
 def _key(label: Iterable[Any]) -> Label:
-    return tuple(_plain(str(text).strip()) for text in label)
+    return tuple(_plain(unicodedata.normalize("NFC", str(text).strip())) for text in label)
 
 
 def _plain(text: str) -> str:

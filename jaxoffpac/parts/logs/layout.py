@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Container
 from pathlib import Path
 from typing import Literal, Self
 
@@ -47,6 +47,8 @@ class Layout:
     """The same as a table, with the log's state and feature columns."""
     allowed: Path | None = None
     """A table of the permitted (state, action) pairs. A state that it omits permits any action."""
+    skip_rows: int = 0
+    """The lines above the header of a text file, where they are not recognised as a title."""
     decimal_comma: bool = False
     """Read 1,5 as one and a half."""
     encoding: Encoding = "utf-8"
@@ -55,13 +57,15 @@ class Layout:
     def __post_init__(self) -> None:
         if self.last_row not in (None, "terminated", "truncated"):
             raise InputError(f"last_row is '{self.last_row}'; expected terminated or truncated.")
+        if self.skip_rows < 0:
+            raise InputError("skip_rows must be 0 or more.")
         for field in dataclasses.fields(self):
             if field.default == ():
                 value = getattr(self, field.name)
                 values = [value] if isinstance(value, str | int) else value
                 object.__setattr__(self, field.name, tuple(values))
 
-    def completed(self, columns: Collection[str]) -> Self:
+    def completed(self, columns: Container[str]) -> Self:
         """A copy that names every default column among `columns`."""
 
         def present(name: str) -> str | None:

@@ -90,7 +90,7 @@ class TablePolicy(Policy):
         shape = len(state_labels), len(action_labels)
         if np.prod(shape) > MAX_PAIRS:
             raise InputError(f"The policy is past the limit of {MAX_PAIRS:,} pairs.")
-        stated = "probability" in table.columns
+        stated = "probability" in table
         chances = table.numbers("probability") if stated else np.ones(table.rows)
         if (chances < 0).any():
             hint = " Are these log-probabilities? Give probabilities." * bool(chances.max() <= 0)

@@ -24,8 +24,8 @@ def read_log(source: Any, **layout: Any) -> Log:
             `reward="wage"`, `fill_reward=0`. `starts` and `allowed` also take data frames.
     """
     wanted = Layout(**layout)
-    table = Table(arrays.as_table(source), wanted.encoding, wanted.decimal_comma)
-    wanted = wanted.completed(table.columns)
+    table = Table(arrays.as_table(source), wanted.encoding, wanted.decimal_comma, wanted.skip_rows)
+    wanted = wanted.completed(table)
     for role, names in wanted.columns().items():
         table.require(names, f" Name the right one with --{role.replace('_', '-')}.")
     return _assemble(table, wanted)
@@ -89,9 +89,10 @@ def _assemble(table: Table, layout: Layout) -> Log:
     )
     count, terminated = int(episodes.last.sum()), int(episodes.terminated.sum())
     used = layout.columns()
+    places = {table.place(name) for names in used.values() for name in names}
     log.reading.update(
         columns=used,
-        ignored_columns=[c for c in table.columns if not any(c in n for n in used.values())],
+        ignored_columns=[name for at, name in enumerate(table.columns) if at not in places],
         rows=table.rows,
         dropped_rows=int((~usable).sum()),
         episodes=count,
@@ -105,7 +106,7 @@ def _assemble(table: Table, layout: Layout) -> Log:
 
 def _rewards(table: Table, layout: Layout, assumptions: list[str]) -> np.ndarray:
     if layout.fill_reward is None:
-        return table.numbers(layout.reward, hint=" To fill such rows, add --fill-reward 0.")
+        return table.numbers(layout.reward, if_blank=" To fill such rows, add --fill-reward 0.")
     checks.numbers("--fill-reward", [layout.fill_reward])
     rewards = table.numbers(layout.reward, np.nan)
     if (missing := np.isnan(rewards)).any():

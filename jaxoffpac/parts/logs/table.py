@@ -1,6 +1,7 @@
 """A CSV file, Parquet file or data frame, whose columns are read with errors that name the row."""
 
 import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ from jaxoffpac.parts.logs.labels import Label, from_cell
 
 MAX_ROWS = 20_000_000
 PARQUET_SUFFIXES = (".parquet", ".pq")
+RAGGED = " Check that every line has as many cells as the header, and the same line ending."
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
 
 class Table:
     """Users' text never enters a query: paths are parameters, and columns go by position."""
 
-    def __init__(self, source: Any, encoding: str = "utf-8", decimal_comma: bool = False) -> None:
+    def __init__(
+        self, source: Any, encoding: str = "utf-8", decimal_comma: bool = False, skip_rows: int = 0
+    ) -> None:
         import duckdb
 
         self.name = str(source) if isinstance(source, str | Path) else "the table"
@@ -26,7 +30,7 @@ class Table:
         self._database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._database.execute("SET enable_progress_bar = false")
         try:
-            rows = self._open(source, encoding)
+            rows = self._open(source, encoding, skip_rows)
             self.columns = [from_cell(name.strip()) for name in rows.columns]
             places = range(len(self.columns))
             rows = rows.project(", ".join(f"#{place + 1} AS c{place}" for place in places))
@@ -35,6 +39,7 @@ class Table:
         except duckdb.Error as error:
             cause = str(error).split("Possible")[0].split("The search space")[0]
             hint = " Name its encoding with --encoding." if "encod" in cause.lower() else ""
+            hint = hint or RAGGED * ("sniff" in cause)
             raise InputError(
                 f"Cannot read {self.name}: {' '.join(cause.split())[:400]}{hint}"
             ) from error
@@ -44,10 +49,24 @@ class Table:
         if self.rows > MAX_ROWS:
             raise InputError(f"There are more than {MAX_ROWS:,} rows in {self.name}: the limit.")
 
+    def __contains__(self, column: Any) -> bool:
+        return self.place(column) is not None
+
+    def place(self, column: str) -> int | None:
+        """Where a column is. Failing an exact match, `Next State` passes for `next_state`."""
+        if column in self.columns:
+            return self.columns.index(column)
+        names = [_folded(name) for name in self.columns]
+        return names.index(_folded(column)) if _folded(column) in names else None
+
     def require(self, columns: Sequence[str], hint: str = "") -> None:
         """Refuse a table that lacks one of `columns`."""
-        if missing := [name for name in columns if name not in self.columns]:
+        if missing := [name for name in columns if name not in self]:
             found = ", ".join(self.columns[:30])[:400]
+            if len(self.columns) == 1 and re.search("[,;\t]", found):
+                hint = RAGGED
+            elif "column1" in self.columns:  # DuckDB's name for a column without a heading.
+                hint += " If a title stands above the header, add --skip-rows."
             raise InputError(
                 f"There is no column '{missing[0]}' in {self.name}, which has: {found}.{hint}"
             )
@@ -97,14 +116,16 @@ class Table:
             row = int(np.argmax(codes < 0))
             raise self.fault(next(c for c in columns if self.cell(c, row) is None), row, ".")
 
-    def numbers(self, column: str, fill: float | None = None, hint: str = "") -> np.ndarray:
+    def numbers(
+        self, column: str, fill: float | None = None, hint: str = "", if_blank: str = ""
+    ) -> np.ndarray:
         """A column of finite numbers. `fill` replaces cells without a digit, such as NA."""
         text = self._text(column)
         if self._decimal_comma:
             # Swapped, so that 1.234 is refused rather than misread.
             text = f"translate({text}, ',.', '.,')"
-        typed = self._database.table("log").types[self.columns.index(column)] != "VARCHAR"
-        cell = f"c{self.columns.index(column)}" if typed else text
+        typed = self._database.table("log").types[self.place(column) or 0] != "VARCHAR"
+        cell = f"c{self.place(column)}" if typed else text
         values = self._doubles(f"TRY_CAST({cell} AS DOUBLE)")
         wrong = ~(np.abs(values) <= LARGEST_NUMBER)
         if wrong.any() and fill is not None:
@@ -113,8 +134,11 @@ class Table:
             values, wrong = np.where(blank, fill, values), wrong & ~blank
         if wrong.any():
             row = int(np.argmax(wrong))
-            if "," in (self.cell(column, row) or "") and not self._decimal_comma:
+            found = self.cell(column, row) or ""
+            if re.fullmatch(r"-?\d+,\d+", found) and not self._decimal_comma:
                 hint = " If its comma is a decimal mark, add --decimal-comma."
+            elif not re.search(r"\d", found) and np.isnan(values[row]):
+                hint += if_blank
             others = f" ({wrong.sum():,} rows have none)" if wrong.sum() > 1 else ""
             raise self.fault(column, row, f"; expected a finite number{others}.{hint}")
         return values
@@ -141,7 +165,7 @@ class Table:
             raise self.fault(column, int(np.argmax(wrong)), "; expected a date like 2024-01-31.")
         return seconds
 
-    def _open(self, source: Any, encoding: str) -> Any:
+    def _open(self, source: Any, encoding: str, skip_rows: int) -> Any:
         if not isinstance(source, str | Path):
             if not hasattr(source, "columns"):
                 raise InputError(f"Expected a path or a data frame, not {type(source).__name__}.")
@@ -154,18 +178,23 @@ class Table:
         pattern = glob.escape(str(path.absolute()))
         if path.suffix.lower() in PARQUET_SUFFIXES:
             return self._database.read_parquet(pattern, hive_partitioning=False)
+        skip = f", skip = {int(skip_rows)}" if skip_rows else ""
         return self._database.sql(
-            """FROM read_csv(?, encoding = ?, header = true, all_varchar = true, quote = '"',
-            comment = '', hive_partitioning = false) LIMIT ?""",
+            f"""FROM read_csv(?, encoding = ?, header = true, all_varchar = true, quote = '"',
+            comment = '', hive_partitioning = false{skip}) LIMIT ?""",
             params=[pattern, encoding, MAX_ROWS + 1],
         )
 
     def _text(self, column: str) -> str:
         self.require([column])
-        return f"nullif(nullif(trim(c{self.columns.index(column)}::VARCHAR), ''), 'nan')"
+        return f"nullif(nullif(trim(c{self.place(column)}::VARCHAR), ''), 'nan')"
 
     def _doubles(self, expression: str) -> np.ndarray:
         return self._fetch(f"SELECT coalesce({expression}, 'nan'::DOUBLE) AS x FROM log")["x"]
 
     def _fetch(self, query: str) -> dict[str, Any]:
         return self._database.execute(query).fetchnumpy()
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
