@@ -91,11 +91,14 @@ def assess(log: Log, probs: np.ndarray, gamma: float, steps: int) -> tuple[Repor
         "disagreement": estimators and max(estimators.values()) - min(estimators.values()),
     }
     value = estimate.interval(log.units)
+    warnings = [*log.reading["warnings"], *diagnostics.warnings_from(found, value)]
+    if not log.rewards.any():
+        warnings.append("Every evaluated reward is 0. If rewards are rare, the log is too small.")
     report = Report(
         value=value,
         logged=logged.interval(log.units),
         gain=estimate.minus(logged).interval(log.units),
-        warnings=[*log.reading["warnings"], *diagnostics.warnings_from(found, value)],
+        warnings=warnings,
         diagnostics=found,
         changes=[],
         log={},

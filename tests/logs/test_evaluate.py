@@ -158,3 +158,7 @@ def test_bad_policies(changes, message):
     policy = pd.DataFrame({"state": "s", "action": ["a", "b"], "probability": 0.5, **changes})
     with pytest.raises(InputError, match=message):
         evaluate(read_log(bandit(np.ones(4)), allowed=choices(s="a")), policy, gamma=1)
+
+
+def test_a_log_that_never_met_a_reward_is_not_trusted():
+    assert "reward is 0" in evaluate(bandit(np.zeros(200)), choices(s="a"), gamma=1).warnings[0]

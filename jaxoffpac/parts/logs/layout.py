@@ -63,6 +63,7 @@ class Layout:
             if field.default == ():
                 value = getattr(self, field.name)
                 values = [value] if isinstance(value, str | int) else value
+                values = values if field.name == "start_states" else map(str, values)
                 object.__setattr__(self, field.name, tuple(values))
 
     def completed(self, columns: Container[str]) -> Self:
@@ -115,7 +116,7 @@ class Layout:
         roles = "episode time state features action reward next_state next_features"
         named = {role: getattr(self, role) for role in (*roles.split(), "terminated", "truncated")}
         return {
-            role: (names,) if isinstance(names, str) else names
+            role: names if isinstance(names, tuple) else (str(names),)
             for role, names in named.items()
             if names
         }

@@ -41,7 +41,7 @@ class Table:
             hint = " Name its encoding with --encoding." if "encod" in cause.lower() else ""
             hint = hint or RAGGED * ("sniff" in cause)
             raise InputError(
-                f"Cannot read {self.name}: {' '.join(cause.split())[:400]}{hint}"
+                f"Cannot read {self.name}: {' '.join(cause.split())[:400].rstrip('.')}.{hint}"
             ) from error
         self.rows = int(self._fetch("SELECT count(*) AS n FROM log")["n"][0])
         if self.rows == 0:
@@ -197,4 +197,4 @@ class Table:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
+    return re.sub(r"[\s_-]", "", str(name)).casefold()
