@@ -4,11 +4,10 @@ from pathlib import Path
 
 import tyro
 
-from jaxoffpac.errors import InputError
+from jaxoffpac.cli.reporting import destination, publish
 from jaxoffpac.maths.empirical import CRITIC_STEPS
 from jaxoffpac.parts.logs import Layout, read_log
 from jaxoffpac.parts.logs.table import Table
-from jaxoffpac.results import folders
 from jaxoffpac.workflows.evaluate import evaluate
 
 
@@ -31,11 +30,7 @@ def run(
         critic_steps: The most iterations that a critic may take.
         overwrite: Replace earlier results in that folder.
     """
-    out = out or folders.unused_folder("evaluate")
-    folders.check_writable(out, overwrite)
-    if overwrite and policy.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"Replacing {out} would delete the policy. Choose another --out.")
+    out = destination("evaluate", out, overwrite, log, policy, layout.starts, layout.allowed)
     source = policy if policy.is_dir() else Table(policy, layout.encoding, layout.decimal_comma)
     report = evaluate(read_log(log, **vars(layout)), source, gamma=gamma, critic_steps=critic_steps)
-    report.save(out, overwrite)
-    print(f"{report}\n\nSaved in {out}. Open {out / 'report.html'} for the full report.")
+    publish(report, out, overwrite)

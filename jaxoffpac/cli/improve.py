@@ -5,8 +5,8 @@ from pathlib import Path
 
 import tyro
 
+from jaxoffpac.cli.reporting import destination, publish
 from jaxoffpac.parts.logs import Layout, read_log
-from jaxoffpac.results import folders
 from jaxoffpac.workflows.improve import Training, improve
 
 
@@ -26,9 +26,7 @@ def run(
         out: The folder for the policy and reports. Default: a new one under runs/.
         overwrite: Replace earlier results in that folder.
     """
-    out = out or folders.unused_folder("improve")
-    folders.check_writable(out, overwrite)
+    out = destination("improve", out, overwrite, log, layout.starts, layout.allowed)
     data = read_log(log, **vars(layout))
     report = improve(data, gamma=gamma, progress=sys.stderr.isatty(), **vars(training))
-    report.save(out, overwrite)
-    print(f"{report}\n\nSaved in {out}. Open {out / 'report.html'} for the full report.")
+    publish(report, out, overwrite)

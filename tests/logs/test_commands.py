@@ -105,3 +105,10 @@ def test_collect_then_check(tmp_path, monkeypatch, name, capsys):
     assert "3: 0 terminated, 3 truncated" in printed
     assert run(*collect) == 2
     assert list(Path().iterdir()) == [Path(name)]
+
+
+def test_overwriting_never_deletes_an_input(improved, capsys):
+    out = improved / "run"
+    flags = "--policy", out / "policy.csv", "--gamma", 1, "--out", out, "--overwrite", *COLUMNS
+    assert run("evaluate", improved / "log.csv", *flags) == 2
+    assert "would delete" in capsys.readouterr().err
