@@ -1,10 +1,13 @@
 """Doubly robust off-policy and two time-scale actor-critic in JAX."""
 
+from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.errors import InputError
 from jaxoffpac.maths import average_reward, oracles
+from jaxoffpac.maths.assumptions import check_assumptions
 from jaxoffpac.parts import problems
 from jaxoffpac.parts.approximators import Given
 from jaxoffpac.parts.logs import read_log
@@ -19,8 +22,10 @@ from jaxoffpac.workflows.improve import improve
 from jaxoffpac.workflows.sweep import Interrupted, sweep, use_all_cores
 
 __all__ = [
+    "ACE",
     "Algorithm",
     "DROffPAC",
+    "Decoupled",
     "FiniteMDP",
     "Given",
     "InputError",
@@ -29,6 +34,7 @@ __all__ = [
     "Transitions",
     "TwoTimescale",
     "average_reward",
+    "check_assumptions",
     "collect",
     "draw_noise",
     "evaluate",

@@ -12,7 +12,9 @@ from typing import Annotated, Any
 import jax
 import tyro
 
+from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.errors import InputError
@@ -24,7 +26,10 @@ ALGORITHMS: dict[str, Algorithm] = {
     "dr-offpac": DROffPAC(),
     "ac-dc": DROffPAC(estimator="I"),
     "paper": DROffPAC.paper(),
+    "off-pac": ACE(mixing=0.0),
+    "ace": ACE(),
     "two-timescale": TwoTimescale(),
+    "decoupled": Decoupled(),
 }
 
 
