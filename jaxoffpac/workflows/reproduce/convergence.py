@@ -1,0 +1,100 @@
+"""Theorems 2 and 3 of Xu et al.: O(1/sqrt(T)) + O(1/sqrt(N)) + products of approximation errors.
+
+The theorems are about an iterate drawn uniformly from all T. Its expectation is the mean of the
+exact curves over time, which is far less noisy than one draw per seed.
+"""
+
+import jax
+import numpy as np
+
+from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.maths import oracles
+from jaxoffpac.parts import problems
+from jaxoffpac.parts.mdp import FiniteMDP
+from jaxoffpac.workflows.reproduce.panels import Line, Lines, Panel
+from jaxoffpac.workflows.reproduce.resampling import mean_so_far, resample
+from jaxoffpac.workflows.reproduce.runs import GAP, Size, curve, log_steps
+from jaxoffpac.workflows.sweep import sweep
+
+TITLE = "The paper preset of DR-Off-PAC: means over seeds, with 95% intervals"
+SIZES = {"tiny": Size(2, 200), "default": Size(8, 100_000), "large": Size(32, 1_000_000)}
+
+RATE = -1 / 2
+BATCH_SIZES = 8, 32, 128, 512
+FEATURES = 4
+GRADIENT = "E|grad J|"
+
+
+def panels(size: Size) -> list[Panel]:
+    return [*_against_steps(size), *_against_batch_size(size)]
+
+
+def _against_steps(size: Size) -> list[Panel]:
+    garnet, steps = problems.garnet(5, 2, 3), log_steps(size.steps)
+    few = problems.random_features(garnet, FEATURES).features.q
+    assert few is not None
+    few = np.concatenate([np.ones((*garnet.shape, 1)), few[..., 1:]], -1)
+    values_only = garnet.with_features(q=few, grad_q=few)
+    cases = {
+        "tables": garnet,
+        f"Q, dQ on {FEATURES} features": values_only,
+        f"all on {FEATURES} features": values_only.with_features(ratio=few, grad_ratio=few),
+    }
+    gradients, gaps = [], []
+    for name, problem in cases.items():
+        algorithm = DROffPAC.paper(iterate="last")
+        result = sweep(algorithm, problem, seeds=size.seeds, steps=size.steps, record_every=steps)
+        norms = np.sqrt(curve(result, "squared_gradient"))
+        gradients.append(Line(name, steps, mean_so_far(steps, resample(norms)), RATE))
+        gaps.append(Line(name, steps, mean_so_far(steps, resample(curve(result, "gap"))), RATE))
+    fitted = size.steps / 10, np.inf
+    return [
+        Lines(
+            "Gradient of the random iterate, on a Garnet", "steps T", GRADIENT, gradients, fitted
+        ),
+        Lines("Gap of the random iterate, on a Garnet", "steps T", GAP, gaps, fitted),
+    ]
+
+
+def corridor() -> FiniteMDP:
+    """Sutton and Barto's example 13.1, discounted. The policy sees no state, so must stay random.
+
+    A softmax table would end up deterministic, which silences the noise that N controls.
+    """
+    next_states = np.array([[0, 1], [2, 0], [1, 3], [3, 3]])
+    problem = FiniteMDP.from_arrays(
+        np.eye(4)[next_states], -np.ones((4, 2)), [1, 0, 0, 0], gamma=0.9, terminal=[0, 0, 0, 1]
+    )
+    return problem.with_features(policy=np.ones((4, 1)))
+
+
+def _against_batch_size(size: Size) -> list[Panel]:
+    """The limit of large T, read from the second half of each run."""
+    problem, steps = corridor(), size.steps // 5
+    chances = np.linspace(0, 1, 2_001)
+    policies = np.stack([1 - chances, chances], -1)[:, None].repeat(problem.shape[0], 1)
+    returns = jax.jit(jax.vmap(oracles.expected_return, (None, 0)))(problem, policies)
+    norms, within, overall = [], [], []
+    for batch_size in BATCH_SIZES:
+        algorithm = DROffPAC.paper(iterate="last", batch_size=batch_size)
+        result = sweep(algorithm, problem, seeds=size.seeds, steps=steps)
+        late = result.curves["step"].to_numpy() > steps / 2
+        value = curve(result, "value")[:, late].mean(1)
+        norms.append(np.sqrt(curve(result, "squared_gradient")[:, late]).mean(1))
+        within.append(np.max(returns) - value)
+        overall.append(np.asarray(result.optimal) - value)
+
+    def line(name: str, values: list[np.ndarray], theory: float | None) -> Line:
+        return Line(name, np.array(BATCH_SIZES), resample(np.transpose(values)), theory)
+
+    gaps = [
+        line("to the best policy", overall, None),
+        line("to the best of its class", within, RATE),
+    ]
+    x, fitted = "batch size N", (0, np.inf)
+    return [
+        Lines(
+            "Gradient at large T, in a corridor", x, GRADIENT, [line("tables", norms, RATE)], fitted
+        ),
+        Lines("Gap at large T, in a corridor", x, "optimality gap", gaps, fitted),
+    ]
