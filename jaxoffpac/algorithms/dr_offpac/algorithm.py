@@ -17,7 +17,7 @@ from jaxoffpac.maths import estimators, solvers
 from jaxoffpac.maths.batch import Batch
 from jaxoffpac.maths.equations import Residual, flow_equation, value_equation
 from jaxoffpac.maths.solvers import Iterate, Saddle
-from jaxoffpac.parts.approximators import Given
+from jaxoffpac.parts.approximators import Given, Table
 from jaxoffpac.parts.noise import Noise
 
 # In forward mode a gradient critic has one set of parameters per direction of w.
@@ -168,8 +168,11 @@ class DROffPAC(Settings):
         ratio: Any,
     ) -> tuple[Any, tuple[Any, Any]]:
         """Each gradient critic gives way to one scalar critic that solves its transpose."""
-        ratio_fix = table(source.critics.grad_q, state.critics.grad_q, state.params)
+        ratio_fix: Any = table(source.critics.grad_q, state.critics.grad_q, state.params)
         q_fix = table(source.critics.grad_ratio, state.critics.grad_ratio, state.params)
+        if _is_table(source.critics.ratio) and _is_table(source.critics.grad_q):
+            # The repaired ratio overshoots zero where visits die out, which reverses the gradient.
+            ratio_fix = jnp.maximum(ratio_fix, -ratio)
         gradient = jax.grad(
             lambda w: estimators.adjoint_surrogate(under(w), q, ratio, q_fix, ratio_fix)
         )(state.params)
@@ -266,3 +269,7 @@ class DROffPAC(Settings):
             dual = critics.q.params if self.critic_one == "joint" else saddle.q
             saddle = saddle._replace(q=dual, ratio=critics.ratio.params)
         return critics, saddle
+
+
+def _is_table(critic: Any) -> bool:
+    return isinstance(critic, Critic) and isinstance(critic.model, Table)

@@ -21,15 +21,15 @@ ESTIMATORS = {
     "II": Four(q=True, ratio=False, grad_q=True, grad_ratio=False),
     "III": Four(q=False, ratio=True, grad_q=False, grad_ratio=True),
 }
-ACTOR_STEPS = {"adam": 0.003, "sgd": 0.1}
+ACTOR_STEPS = {"adam": 0.01, "sgd": 0.1}
 CRITIC_STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03}
 FLOW_SLOWDOWN = {"td": 0.25, "lstd": 1.0, "gtd": 1.0}
-BATCH_SIZES = 64, 4_096
+BATCH_SIZES = 256, 4_096
 
 
 class Settings(Algorithm):
     actor_step: float | None = number(None)
-    """alpha, with rewards divided by their range. Default: 0.003 for Adam, 0.1 for SGD."""
+    """alpha, with rewards divided by their range. Default: 0.01 for Adam, 0.1 for SGD."""
     critic_step: float | None = number(None)
     """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd."""
     ratio_step: float | None = number(None)
@@ -39,7 +39,7 @@ class Settings(Algorithm):
     grad_ratio_step: float | None = number(None)
     """beta for Critic III."""
     batch_size: int | None = count(None, high=2**22)
-    """Transitions, and start states, per step. Default: half the pairs, from 64 to 4,096."""
+    """Transitions, and start states, per step. Default: half the pairs, from 256 to 4,096."""
     optimizer: Literal["adam", "sgd"] | Any = static("adam")
     """The actor's: a name, any optax optimiser, or a function from `actor_step` to one."""
     estimator: Literal["DR", "I", "II", "III"] = static("DR")
@@ -133,7 +133,8 @@ class Settings(Algorithm):
         if step is None:
             step = ACTOR_STEPS["sgd" if self.optimizer in ("sgd", optax.sgd) else "adam"]
         if self.optimizer == "adam":
-            return optax.adam(step, eps=1e-12)
+            # The gradient of a rarely taken action is tiny, and it has to be able to come back.
+            return optax.adam(step, eps=1e-16)
         return optax.sgd(step) if self.optimizer == "sgd" else self.optimizer(step)
 
     def _critic_step(self, role: str, solver: str, flow: bool) -> Any:
