@@ -37,11 +37,14 @@ def reproduce(name: Name, size: SizeName, out: Path, overwrite: bool = False) ->
 
 def _draw(title: str, panels: list[Panel]) -> Figure:
     columns = (len(panels) + 1) // 2
-    figure = Figure(figsize=(4.9 * columns, 8.4), layout="constrained")
+    figure = Figure(figsize=(4.6 * columns, 9), layout="constrained")
     figure.suptitle(title)
-    for place, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(2, columns, place)
-        axes.set_title(panel.title, fontsize="medium")
-        axes.spines[["top", "right"]].set_visible(False)
-        panel.draw(axes)
+    grid = figure.add_gridspec(2)
+    for row, part in enumerate((panels[:columns], panels[columns:])):
+        cells = figure.add_subfigure(grid[row]).subplots(1, len(part))
+        for panel, axes in zip(part, cells, strict=True):
+            axes.set_title(panel.title, fontsize="medium")
+            axes.spines[["top", "right"]].set_visible(False)
+            panel.draw(axes)
+            axes.legend(loc="upper left", bbox_to_anchor=(0, -0.17), frameon=False, fontsize=9)
     return figure

@@ -1,10 +1,12 @@
 """DR-Off-PAC against AC-DC, Off-PAC and ACE, on the same data and with the same tuning."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm.auto import tqdm
 
 from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Info
@@ -15,14 +17,14 @@ from jaxoffpac.parts import problems
 from jaxoffpac.parts.mdp import FiniteMDP
 from jaxoffpac.workflows.reproduce.panels import Line, Lines, Panel
 from jaxoffpac.workflows.reproduce.resampling import resample
-from jaxoffpac.workflows.reproduce.runs import GAP, Size, curve, labelled, tuned
+from jaxoffpac.workflows.reproduce.runs import GAP, Size, curve, labelled, log_steps, tuned
 
 BATCH_SIZE = 32
 TITLE = (
     f"Baselines: means and 95% intervals, {BATCH_SIZE} transitions a step; "
     "tuned (actor, critic) steps in brackets"
 )
-SIZES = {"tiny": Size(2, 40, 2), "default": Size(30, 2_000, 20), "large": Size(120, 10_000, 20)}
+SIZES = {"tiny": Size(2, 40, 2), "default": Size(240, 1_000, 20), "large": Size(960, 10_000, 20)}
 
 ALGORITHMS = {
     "DR-Off-PAC": DROffPAC(batch_size=BATCH_SIZE),
@@ -30,18 +32,19 @@ ALGORITHMS = {
     "Off-PAC": ACE(batch_size=BATCH_SIZE, mixing=0.0),
     "ACE": ACE(batch_size=BATCH_SIZE),
 }
-GRID = {"actor_step": [0.003, 0.01, 0.03, 0.1, 0.3], "critic_step": [0.05, 0.2, 0.8]}
+GRID = {"actor_step": [0.01, 0.03, 0.1, 0.3, 1.0], "critic_step": [0.05, 0.2, 0.8]}
+BOYAN_FEATURES = "one-hot", "hats"
 RATIO_GRID = {"ratio_step": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]}
-RECORDS = 20
 
 
 def panels(size: Size) -> list[Panel]:
     garnets = [_on_behaviour(problems.garnet(seed=seed)) for seed in range(size.problems)]
+    per_garnet = size._replace(seeds=math.ceil(size.seeds / 16))
     return [
-        _compare("Baird", [_on_behaviour(problems.baird())], size),
+        _compare("Baird", [_on_behaviour(problems.baird())], size, "value"),
         _compare("The aliased counterexample", [problems.aliased()], size, "value"),
-        _compare(f"{size.problems} Garnets", garnets, size._replace(seeds=size.seeds // 2)),
-        _ratio_errors(size),
+        _compare(f"{size.problems} Garnets", garnets, per_garnet, "gap"),
+        _ratio_errors(Size(math.ceil(size.seeds / 10), 4 * size.steps)),
     ]
 
 
@@ -53,27 +56,28 @@ def _on_behaviour(problem: FiniteMDP) -> FiniteMDP:
 
 
 def _options(size: Size) -> dict[str, Any]:
-    return {"seeds": size.seeds, "steps": size.steps, "record_every": size.steps // RECORDS}
+    records = log_steps(size.steps, first=4)
+    return {"seeds": size.seeds, "steps": size.steps, "record_every": records, "progress": False}
 
 
-def _compare(title: str, family: list[FiniteMDP], size: Size, shown: str = "gap") -> Lines:
+def _compare(title: str, family: list[FiniteMDP], size: Size, shown: str) -> Lines:
     """One setting per method for the whole family. Its intervals are over problems, if several."""
     lines = []
-    for name, algorithm in ALGORITHMS.items():
+    for name, algorithm in tqdm(ALGORITHMS.items(), title):
         settings, results = tuned(algorithm, family, GRID, **_options(size))
         runs = np.array([curve(result, shown)[:, 0, 0] for result in results])
         y = resample(runs[0] if len(family) == 1 else runs.mean(1))
         lines.append(Line(labelled(name, settings), results[0].curves["step"].to_numpy(), y))
     if shown == "value":
-        return Lines(title, "step", "expected return", lines, scales=("linear", "linear"))
-    return Lines(title, "step", GAP, lines, scales=("linear", "log"))
+        return Lines(title, "step", "expected return", lines, scales=("log", "linear"))
+    return Lines(title, "step", GAP, lines)
 
 
 def _ratio_errors(size: Size) -> Lines:
     lines, frozen = [], ALGORITHMS["AC-DC"].replace(actor_step=0.0)
     solvers = {"flow equation": frozen, "GradientDICE": frozen.replace(critic_one="gradient-dice")}
-    for features in ("one-hot", "hats"):
-        for name, algorithm in solvers.items():
+    for features in BOYAN_FEATURES:
+        for name, algorithm in tqdm(solvers.items(), f"Boyan's chain, {features}"):
             settings, (result,) = tuned(
                 algorithm,
                 [problems.boyan(features)],
@@ -85,7 +89,7 @@ def _ratio_errors(size: Size) -> Lines:
             steps, errors = result.curves["step"].to_numpy(), curve(result, "ratio_error")[:, 0]
             lines.append(Line(labelled(f"{name}, {features}", settings), steps, resample(errors)))
     label = "mean squared error of the ratio"
-    return Lines("Boyan's chain", "step", label, lines, scales=("linear", "log"))
+    return Lines("Boyan's chain", "step", label, lines)
 
 
 def _ratio_error(problem: FiniteMDP, _: DROffPAC, state: Any, source: Any) -> Info:

@@ -20,7 +20,10 @@ TITLE = "The paper preset of DR-Off-PAC: means over seeds, with 95% intervals"
 SIZES = {"tiny": Size(2, 200), "default": Size(8, 100_000), "large": Size(32, 1_000_000)}
 
 RATE = -1 / 2
+GARNET_BATCH_SIZE = 64
 BATCH_SIZES = 8, 32, 128, 512
+# The theorems ask for a small enough step, without saying how small.
+ACTOR_STEPS = 0.1, 0.01
 FEATURES = 4
 GRADIENT = "E|grad J|"
 
@@ -42,7 +45,7 @@ def _against_steps(size: Size) -> list[Panel]:
     }
     gradients, gaps = [], []
     for name, problem in cases.items():
-        algorithm = DROffPAC.paper(iterate="last")
+        algorithm = DROffPAC.paper(iterate="last", batch_size=GARNET_BATCH_SIZE)
         result = sweep(algorithm, problem, seeds=size.seeds, steps=size.steps, record_every=steps)
         norms = np.sqrt(curve(result, "squared_gradient"))
         gradients.append(Line(name, steps, mean_so_far(steps, resample(norms)), RATE))
@@ -74,27 +77,27 @@ def _against_batch_size(size: Size) -> list[Panel]:
     chances = np.linspace(0, 1, 2_001)
     policies = np.stack([1 - chances, chances], -1)[:, None].repeat(problem.shape[0], 1)
     returns = jax.jit(jax.vmap(oracles.expected_return, (None, 0)))(problem, policies)
-    norms, within, overall = [], [], []
+    norms, values = [], []
     for batch_size in BATCH_SIZES:
         algorithm = DROffPAC.paper(iterate="last", batch_size=batch_size)
-        result = sweep(algorithm, problem, seeds=size.seeds, steps=steps)
+        grid = {"actor_step": ACTOR_STEPS}
+        result = sweep(algorithm, problem, seeds=size.seeds, steps=steps, grid=grid)
         late = result.curves["step"].to_numpy() > steps / 2
-        value = curve(result, "value")[:, late].mean(1)
-        norms.append(np.sqrt(curve(result, "squared_gradient")[:, late]).mean(1))
-        within.append(np.max(returns) - value)
-        overall.append(np.asarray(result.optimal) - value)
+        norms.append(np.sqrt(curve(result, "squared_gradient")[..., late]).mean(-1))
+        values.append(curve(result, "value")[..., late].mean(-1))
 
-    def line(name: str, values: list[np.ndarray], theory: float | None) -> Line:
-        return Line(name, np.array(BATCH_SIZES), resample(np.transpose(values)), theory)
+    def lines(name: str, runs: np.ndarray, theory: float | None) -> list[Line]:
+        return [
+            Line(f"{name}alpha {step:g}", np.array(BATCH_SIZES), resample(own), theory)
+            for step, own in zip(ACTOR_STEPS, runs.T, strict=True)
+        ]
 
-    gaps = [
-        line("to the best policy", overall, None),
-        line("to the best of its class", within, RATE),
-    ]
+    gradients = lines("", np.array(norms), RATE)
+    gaps = lines("to its class's best, ", float(returns.max()) - np.array(values), RATE)
+    optimal = float(jax.jit(oracles.optimal_return)(problem))
+    gaps.append(lines("to the best policy, ", optimal - np.array(values), None)[-1])
     x, fitted = "batch size N", (0, np.inf)
     return [
-        Lines(
-            "Gradient at large T, in a corridor", x, GRADIENT, [line("tables", norms, RATE)], fitted
-        ),
+        Lines("Gradient at large T, in a corridor", x, GRADIENT, gradients, fitted),
         Lines("Gap at large T, in a corridor", x, "optimality gap", gaps, fitted),
     ]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from tqdm.auto import tqdm
 
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.maths import estimators, oracles
@@ -18,7 +19,7 @@ from jaxoffpac.workflows.reproduce.runs import GAP, Size, curve
 from jaxoffpac.workflows.sweep import sweep
 
 TITLE = "Double robustness: means over seeds, with 95% intervals"
-SIZES = {"tiny": Size(2, 40, 2), "default": Size(32, 4_000, 16), "large": Size(256, 20_000, 64)}
+SIZES = {"tiny": Size(2, 40, 2), "default": Size(32, 4_000, 32), "large": Size(256, 20_000, 128)}
 
 CRITICS = "Q", "rho", "dQ", "dRho"
 SWITCHED_ON = {
@@ -141,7 +142,8 @@ def _estimate(
 def _learning(title: str, variants: list[FiniteMDP], steps: int) -> Lines:
     """One seed on each variant, with the default settings."""
     lines = []
-    for name, algorithm in ("DR-Off-PAC", DROffPAC()), ("AC-DC", DROffPAC(estimator="I")):
+    algorithms = {"DR-Off-PAC": DROffPAC(), "AC-DC": DROffPAC(estimator="I")}
+    for name, algorithm in tqdm(algorithms.items(), title):
         results = [
             sweep(algorithm, problem, seeds=[seed], steps=steps, progress=False)
             for seed, problem in enumerate(variants)

@@ -56,13 +56,12 @@ class Lines:
             if fit and line.theory is not None:
                 # The theory gives no constants, so its bound starts where the fit does.
                 x, start = line.x[self._window(line)], y["estimate"][self._window(line)][0]
-                axes.plot(x, start * (x / x[0]) ** line.theory, "--", lw=1, c=drawn.get_color())
+                axes.plot(x, start * (x / x[0]) ** line.theory, "k--", lw=0.8, zorder=3)
         if theories := sorted({line.theory for line in self.lines if line.theory is not None}):
             slopes = " and ".join(f"{theory:g}" for theory in theories)
-            axes.plot([], [], "--", lw=1, c="grey", label=f"theory: slope {slopes}")
+            axes.plot([], [], "k--", lw=0.8, label=f"theory: slope {slopes}")
         x_scale, y_scale = self.scales
         axes.set(xlabel=self.x_label, ylabel=self.y_label, xscale=x_scale, yscale=y_scale)
-        axes.legend(frameon=False, fontsize="small")
 
     def _window(self, line: Line) -> np.ndarray:
         low, high = self.fitted or (np.inf, 0)
@@ -99,7 +98,6 @@ class Points:
         axes.set(xlabel=self.label, xscale="log")
         axes.tick_params("y", labelsize="small")
         axes.invert_yaxis()
-        axes.legend(frameon=False, fontsize="small", loc="upper right")
 
 
 @dataclass(frozen=True)
@@ -129,11 +127,10 @@ class HeatMap:
         mesh = axes.pcolormesh(grid, grid, found["estimate"].T, norm=self.scale, cmap="viridis_r")
         axes.figure.colorbar(mesh, ax=axes)
         close = found["low"] <= found["high"][best]
-        axes.plot(*grid[np.argwhere(close).T], "k.", label="the best, within the intervals")
+        axes.plot(*grid[np.argwhere(close).T], "k.", label="interval overlaps the best one's")
         axes.plot(*self.marked, "o", ms=14, mfc="none", mec="red", mew=2, label="the paper's")
         axes.plot(grid, grid, "w--", lw=1)
         axes.set(xlabel="sigma, the actor's exponent", ylabel="nu, the critic's exponent")
-        axes.legend(fontsize="small", loc="upper left")
 
     def _best(self) -> tuple[Any, ...]:
         return np.unravel_index(np.nanargmin(self.values[0]), self.values.shape[1:])

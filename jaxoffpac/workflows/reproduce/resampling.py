@@ -35,5 +35,5 @@ def best_so_far(curves: np.ndarray) -> np.ndarray:
 
 
 def mean_so_far(steps: np.ndarray, curves: np.ndarray) -> np.ndarray:
-    """Each curve's mean over all steps up to each record, the first of which stands for its past."""
+    """Each curve's mean over all steps up to each record. The first stands for its own past."""
     return (steps[0] * curves[..., :1] + cumulative_trapezoid(curves, steps, initial=0)) / steps

@@ -9,10 +9,10 @@ import numpy as np
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.parts.mdp import FiniteMDP
 from jaxoffpac.results.sweep_result import SweepResult
+from jaxoffpac.workflows.reproduce.resampling import mean_so_far
 from jaxoffpac.workflows.sweep import sweep
 
-GAP = "share of the initial optimality gap left"
-FIRST_RECORD = 50
+GAP = "share of the initial gap left"
 RECORDS_PER_DECADE = 8
 
 
@@ -23,12 +23,10 @@ class Size(NamedTuple):
     """How many random problems, or random sets of features, to average over."""
 
 
-def log_steps(steps: int) -> np.ndarray:
+def log_steps(steps: int, first: int = 50) -> np.ndarray:
     """Records that are evenly spaced in the logarithm, and whole blocks of the loop apart."""
-    records = round(RECORDS_PER_DECADE * math.log10(steps / FIRST_RECORD)) + 1
-    return FIRST_RECORD * np.unique(np.geomspace(1, steps // FIRST_RECORD, records).round()).astype(
-        int
-    )
+    records = round(RECORDS_PER_DECADE * math.log10(steps / first)) + 1
+    return first * np.unique(np.geomspace(1, steps // first, records).round()).astype(int)
 
 
 def curve(result: SweepResult, name: str) -> np.ndarray:
@@ -45,20 +43,27 @@ def tuned(
     measure: Callable[[FiniteMDP], Any] = lambda _: None,
     **options: Any,
 ) -> tuple[dict[str, float], list[SweepResult]]:
-    """The settings with the least mean `loss` over all records, and their results on new seeds.
+    """The settings with the least mean `loss` over all steps, and their results on new seeds.
 
-    Tuning and testing have `seeds` runs each, which lets them share one compiled program.
+    Tuning and testing each have `seeds` runs, rounded up to whole grids, so that they share one
+    compiled program.
     """
 
     def run(grid: dict[str, list[float]], seeds: range) -> list[SweepResult]:
-        common = {"grid": grid, "seeds": seeds, "progress": len(problems) == 1, **options}
-        return [sweep(algorithm, each, measure=measure(each), **common) for each in problems]
+        return [
+            sweep(algorithm, problem, grid=grid, seeds=seeds, measure=measure(problem), **options)
+            for problem in problems
+        ]
 
-    trials = run(grid, range(seeds, seeds + math.ceil(seeds / math.prod(map(len, grid.values())))))
-    losses = np.mean([curve(trial, loss) for trial in trials], (0, 1, -1))
+    cells = math.prod(map(len, grid.values()))
+    per_cell = math.ceil(seeds / cells)
+    tested = range(per_cell * cells)
+    trials = run(grid, range(tested.stop, tested.stop + per_cell))
+    curves = np.mean([curve(trial, loss) for trial in trials], (0, 1))
+    losses = mean_so_far(trials[0].curves["step"].to_numpy(), curves)[..., -1]
     place = np.unravel_index(np.argmin(np.nan_to_num(losses, nan=np.inf)), losses.shape)
     best = {name: grid[name][index] for name, index in zip(grid, place, strict=True)}
-    return best, run({name: [value] for name, value in best.items()}, range(seeds))
+    return best, run({name: [value] for name, value in best.items()}, tested)
 
 
 def labelled(name: str, settings: dict[str, float]) -> str:

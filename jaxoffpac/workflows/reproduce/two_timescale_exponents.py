@@ -13,7 +13,7 @@ from jaxoffpac.workflows.reproduce.two_timescale_rates import FITTED_SHARE, crit
 from jaxoffpac.workflows.sweep import sweep
 
 TITLE = "Two time-scale exponents on a Garnet; the theory covers what lies below the diagonal"
-SIZES = {"tiny": Size(2, 200), "default": Size(16, 100_000), "large": Size(64, 1_000_000)}
+SIZES = {"tiny": Size(2, 200), "default": Size(48, 100_000), "large": Size(96, 1_000_000)}
 
 EXPONENTS = np.arange(1, 10) / 10
 PAPER = 3 / 5, 2 / 5

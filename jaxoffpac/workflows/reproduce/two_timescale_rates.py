@@ -18,12 +18,12 @@ from jaxoffpac.workflows.reproduce.runs import GAP, Size, curve, labelled, log_s
 from jaxoffpac.workflows.sweep import sweep
 
 TITLE = "Two time-scale actor-critic: means over seeds, with 95% intervals"
-SIZES = {"tiny": Size(2, 200), "default": Size(48, 1_000_000), "large": Size(240, 10_000_000)}
+SIZES = {"tiny": Size(2, 5_000), "default": Size(96, 1_000_000), "large": Size(240, 10_000_000)}
 
 RATE = -2 / 5
 # Slopes are fitted over the last two decades.
 FITTED_SHARE = 0.01
-GRID = {"actor_step": [1.0, 4.0, 16.0, 64.0], "critic_step": [0.5, 1.0, 2.0]}
+GRID = {"actor_step": [4.0, 16.0, 64.0, 256.0], "critic_step": [0.25, 0.5, 1.0, 2.0]}
 
 
 def panels(size: Size) -> list[Panel]:
@@ -48,11 +48,13 @@ def panels(size: Size) -> list[Panel]:
             lines.append(Line(case, steps, y, RATE))
         return Lines(title, "step", label, lines, fitted=(FITTED_SHARE * size.steps, np.inf))
 
-    averaged = "squared error, averaged over all steps so far"
+    gaps = [Line(case, steps, resample(curve(result, "gap"))) for case, result in results.items()]
+    averaged = "squared error, averaged over time"
     return [
         rate("Gradient", "min E|grad J|^2", "squared_gradient"),
         rate("Critic, against its fixed point", averaged, "critic_error"),
         rate("Average reward", averaged, "rate_error"),
+        Lines("Optimality, which the theory does not promise", "step", GAP, gaps),
         *_against_decoupled(garnet, steps, options),
     ]
 
@@ -91,9 +93,8 @@ def _against_decoupled(problem: FiniteMDP, steps: np.ndarray, options: Any) -> l
         name = labelled(name, settings)
         gaps.append(Line(name, steps, resample(curve(result, "gap").squeeze())))
         best = best_so_far(resample(curve(result, "squared_gradient").squeeze()))
-        # Only accuracies that every replicate reaches, and none has reached before the fit begins.
-        loosest = best[:, steps >= FITTED_SHARE * steps[-1]][:, 0].min()
-        accuracies = np.geomspace(loosest, best[:, -1].max(), 12)
+        # Only accuracies that every replicate passes between its first record and its last.
+        accuracies = np.geomspace(best[:, 0].min(), best[:, -1].max(), 16)
         needs.append(Line(name, 1 / accuracies, samples_needed(steps, best, accuracies), order))
     return [
         Lines(
