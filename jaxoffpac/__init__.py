@@ -10,9 +10,12 @@ from jaxoffpac.maths import average_reward, oracles
 from jaxoffpac.maths.assumptions import check_assumptions
 from jaxoffpac.parts import problems
 from jaxoffpac.parts.approximators import Given
+from jaxoffpac.parts.bases import RandomFourier, TileCoding
+from jaxoffpac.parts.experience import Experience
 from jaxoffpac.parts.logs import read_log
 from jaxoffpac.parts.logs.collecting import collect
 from jaxoffpac.parts.mdp import FiniteMDP
+from jaxoffpac.parts.networks import MLP
 from jaxoffpac.parts.noise import draw_noise
 from jaxoffpac.parts.transitions import Transitions
 from jaxoffpac.results.policy_files import load_policy
@@ -23,14 +26,18 @@ from jaxoffpac.workflows.sweep import Interrupted, sweep, use_all_cores
 
 __all__ = [
     "ACE",
+    "MLP",
     "Algorithm",
     "DROffPAC",
     "Decoupled",
+    "Experience",
     "FiniteMDP",
     "Given",
     "InputError",
     "Interrupted",
+    "RandomFourier",
     "SweepResult",
+    "TileCoding",
     "Transitions",
     "TwoTimescale",
     "average_reward",

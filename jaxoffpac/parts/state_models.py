@@ -4,13 +4,14 @@
 state once. `ascend` adds the gradient of `direction . apply` to the parameters.
 """
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxoffpac.parts.networks import StateLookup
 from jaxoffpac.parts.sampling import add_at, take
 
 
@@ -64,9 +65,13 @@ class StateLinear(struct.PyTreeNode):
         return jnp.dot(params, self.features.T, precision="highest").T
 
 
-StateModel = StateTable | StateLinear
+StateModel = StateTable | StateLinear | StateLookup
 
 
-def state_model(features: np.ndarray | None, states: int, outputs: int) -> StateModel:
-    """A linear model on `features`, or a table if there are none."""
+def state_model(
+    features: np.ndarray | None, states: int, outputs: int, architecture: Any = None
+) -> StateModel:
+    """A linear model on `features`, or a table if there are none, unless `architecture` says."""
+    if architecture is not None:
+        return StateLookup.build(architecture, features, states, outputs)
     return StateTable(states, outputs) if features is None else StateLinear.build(features, outputs)

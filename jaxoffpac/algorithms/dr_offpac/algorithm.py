@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.critics import Critic, Four, table
+from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic, RatioFixNetwork
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.source import Source
 from jaxoffpac.maths import estimators, solvers
@@ -39,7 +40,7 @@ class State(NamedTuple):
 
 
 class DROffPAC(Settings):
-    """Doubly robust off-policy actor-critic, on a `FiniteMDP` or on `Transitions`."""
+    """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`."""
 
     @classmethod
     def paper(cls, **settings: Any) -> Self:
@@ -59,12 +60,13 @@ class DROffPAC(Settings):
         params = source.policy.init(key)
         # The constants that solve the two equations on average, and no corrections.
         levels = Four(source.summary.mean_reward / source.scale, 1.0, 0.0, 0.0)
-        critics = Four(
-            *(
-                critic.start(level) if isinstance(critic, Critic) else None
-                for critic, level in zip(source.critics, levels, strict=True)
-            )
-        )
+
+        def start(critic: Any, level: Any, number: int) -> Any:
+            if isinstance(critic, NetworkCritic):
+                return critic.start(jax.random.fold_in(key, number))
+            return critic.start(level) if isinstance(critic, Critic) else None
+
+        critics = Four(*map(start, source.critics, levels, range(4)))
         if self.mode == "forward":
             directions = ravel_pytree(params)[0].size
             repeat = jax.vmap(lambda x: x, None, PER_DIRECTION, axis_size=directions)
@@ -75,26 +77,25 @@ class DROffPAC(Settings):
             dual = critics.q.params if self.critic_one == "joint" else jnp.zeros_like(ratio)
             saddle = Saddle(dual, ratio, jnp.zeros(()))
         drawn = params if self.iterate == "random" else None
-        return State(params, self._optimizer().init(params), critics, saddle, drawn)
+        return State(params, self._optimizer(source).init(params), critics, saddle, drawn)
 
     def noise_size(self, source: Source) -> int:
-        per_transition = 4 if self.actions == "sampled" else 2
+        per_transition = source.words_per_transition(self.actions == "sampled")
         return per_transition * source.batch_size + 2 * (self.iterate == "random")
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         size = source.batch_size
         words = noise.words[: len(noise.words) - 2 * (self.iterate == "random")].reshape(-1, size)
-        batch = source.draw(words[0], words[1], source.policy.probs(state.params))
-        if self.actions == "sampled":
-            batch = batch.sample_actions(words[2], words[3])
+        penalty = source.kl_penalty if self.kl_penalty is None else self.kl_penalty
+        batch, source = source.scene(words, state.params, self)
         gradient, estimate, state = self.learn(state, batch, source)
 
         descent = jax.tree.map(lambda leaf: -leaf / source.summary.reward_range, gradient)
-        if self.kl_penalty is not None:
-            shares = self.kl_penalty * source.summary.state_shares
+        if penalty is not None:
+            shares = penalty * source.summary.state_shares
             pull = jax.grad(lambda w: jnp.sum(shares * source.policy.divergence(w)))(state.params)
             descent = optax.tree.add(descent, pull)
-        updates, optimizer = self._optimizer().update(descent, state.optimizer, state.params)
+        updates, optimizer = self._optimizer(source).update(descent, state.optimizer, state.params)
         if self.iterate == "random":
             chance = (noise.words[-1] + noise.words[-2] * 2.0**-32) * 2.0**-32
             keep = chance * (noise.step + 1) <= 1
@@ -104,6 +105,11 @@ class DROffPAC(Settings):
 
     def learn(self, state: State, batch: Batch, source: Source) -> tuple[Any, Array, State]:
         """The estimates of grad J and of the return, and the state with its critics updated."""
+        critics = (
+            critic.on(batch, self) if isinstance(critic, NetworkCritic) else critic
+            for critic in source.critics
+        )
+        source = source.replace(critics=Four(*critics))
         q = table(source.critics.q, state.critics.q, state.params)
         ratio = table(source.critics.ratio, state.critics.ratio, state.params)
 
@@ -125,7 +131,7 @@ class DROffPAC(Settings):
     def diverged(self, state: State, source: Source) -> Array:
         blown = super().diverged(state, source)
         for iterate, bound in zip(state.critics, self._radii(source), strict=True):
-            if iterate is not None:
+            if bound is not None:
                 blown |= optax.tree.norm(iterate.params) > DIVERGED_NORM * bound
         return blown
 
@@ -133,7 +139,7 @@ class DROffPAC(Settings):
         directions = 1
         if self.mode == "forward":
             directions += optax.tree.size(jax.eval_shape(source.policy.init, jax.random.key(0)))
-        per_direction = 4 * 6 * (source.policy.offsets.size + source.batch_size)
+        per_direction = 4 * 6 * (source.table_size + source.batch_size)
         return super().scratch_bytes(source) + directions * per_direction
 
     def memory_advice(self) -> str:
@@ -168,6 +174,8 @@ class DROffPAC(Settings):
         ratio: Any,
     ) -> tuple[Any, tuple[Any, Any]]:
         """Each gradient critic gives way to one scalar critic that solves its transpose."""
+        if isinstance(fix := source.critics.grad_q, RatioFixNetwork):
+            source = source.replace(critics=source.critics._replace(grad_q=fix.beside(ratio)))
         ratio_fix: Any = table(source.critics.grad_q, state.critics.grad_q, state.params)
         q_fix = table(source.critics.grad_ratio, state.critics.grad_ratio, state.params)
         if _is_table(source.critics.ratio) and _is_table(source.critics.grad_q):

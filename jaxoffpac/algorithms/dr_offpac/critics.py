@@ -2,17 +2,17 @@
 
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
 from jaxoffpac.errors import InputError
 from jaxoffpac.maths import solvers
 from jaxoffpac.maths.equations import Residual
 from jaxoffpac.maths.solvers import Iterate
-from jaxoffpac.parts.approximators import Given, Linear, Table
+from jaxoffpac.parts.approximators import Linear, Table
 
 T = TypeVar("T")
 
@@ -76,8 +76,10 @@ class Critic(struct.PyTreeNode):
         return solvers.SOLVERS[self.solver](iterate, error, step)
 
 
-def table(critic: Critic | Given | None, iterate: Any, policy_params: Any) -> Array | None:
+def table(critic: Any, iterate: Any, policy_params: Any) -> Array | None:
     """A critic's values, (S, A), whether it is learned, given or off."""
     if isinstance(critic, Critic):
         return critic.model.apply(iterate.params)
+    if isinstance(critic, NetworkCritic):
+        return critic.table(iterate)
     return None if critic is None else jnp.asarray(critic.function(policy_params))

@@ -7,10 +7,14 @@ import optax
 
 from jaxoffpac.algorithms.base import Algorithm, count, number, static
 from jaxoffpac.algorithms.dr_offpac.critics import Critic, Four
+from jaxoffpac.algorithms.dr_offpac.network_critics import Inputs, NetworkCritic, network_critic
+from jaxoffpac.algorithms.dr_offpac.observed import observed_source
 from jaxoffpac.algorithms.dr_offpac.source import Sampler, Source, Summary
 from jaxoffpac.errors import InputError
 from jaxoffpac.parts.approximators import Given
+from jaxoffpac.parts.experience import Experience
 from jaxoffpac.parts.mdp import FiniteMDP
+from jaxoffpac.parts.networks import Architecture, StateLookup
 from jaxoffpac.parts.policies import Softmax
 from jaxoffpac.parts.state_models import state_model
 from jaxoffpac.parts.transitions import Transitions
@@ -22,16 +26,19 @@ ESTIMATORS = {
     "III": Four(q=False, ratio=True, grad_q=False, grad_ratio=True),
 }
 ACTOR_STEPS = {"adam": 0.01, "sgd": 0.1}
-CRITIC_STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03}
-FLOW_SLOWDOWN = {"td": 0.25, "lstd": 1.0, "gtd": 1.0}
+NETWORK_ADAM_STEP = 0.001
+CRITIC_STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03, "adam": 0.002}
+FLOW_SLOWDOWN = {"td": 0.25, "lstd": 1.0, "gtd": 1.0, "adam": 1.0}
 BATCH_SIZES = 256, 4_096
 
 
 class Settings(Algorithm):
     actor_step: float | None = number(None)
-    """alpha, with rewards divided by their range. Default: 0.01 for Adam, 0.1 for SGD."""
+    """alpha, with rewards divided by their range. Default: 0.01 for Adam (0.001 with a network
+    as the policy), 0.1 for SGD."""
     critic_step: float | None = number(None)
-    """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd."""
+    """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd,
+    0.002 for a network."""
     ratio_step: float | None = number(None)
     """beta for the ratio. Under td, flow equations default to a quarter of `critic_step`."""
     grad_q_step: float | None = number(None)
@@ -39,7 +46,8 @@ class Settings(Algorithm):
     grad_ratio_step: float | None = number(None)
     """beta for Critic III."""
     batch_size: int | None = count(None, high=2**22)
-    """Transitions, and start states, per step. Default: half the pairs, from 256 to 4,096."""
+    """Transitions, and start states, per step. Default: half the pairs, from 256 to 4,096.
+    On `Experience` it is 128, or 2,048 if the observations are few."""
     optimizer: Literal["adam", "sgd"] | Any = static("adam")
     """The actor's: a name, any optax optimiser, or a function from `actor_step` to one."""
     estimator: Literal["DR", "I", "II", "III"] = static("DR")
@@ -63,9 +71,22 @@ class Settings(Algorithm):
     radius: float = number(10.0)
     """The balls' radii, as a multiple of the largest norms that the true critics can have."""
     kl_penalty: float | None = number(None)
-    """The weight of the KL divergence from the initial policy, in units of the reward range."""
+    """The weight of the KL divergence from the initial policy, in units of the reward range.
+    On `Experience` that policy is a clone of the logged one, and the default follows the spread
+    of the returns."""
+    behaviour_share: float = number(0.5, high=1)
+    """On `Experience` with discrete actions, what is optimised is a mixture of the policy and
+    this share of the logged one."""
+    target_step: float = number(0.03, high=1)
+    """The share by which a value network's target moves towards it at each step."""
+    ratio_clip: float = number(3.0, low=1)
+    """A ratio network stays between this and its inverse."""
+    action_std: float | None = static(None)
+    """A Gaussian policy's standard deviation, in standardised units. By default it is learned."""
+    policy: Any = static(None)
+    """A Flax module, `RandomFourier` or `TileCoding`. Default on `Experience`: an `MLP`."""
     q: Any = static(None)
-    """A `Given` that stands in for the learned Q; likewise the next three."""
+    """The same for Q, or a `Given` that stands in for it; likewise the next three."""
     ratio: Any = static(None)
     grad_q: Any = static(None)
     grad_ratio: Any = static(None)
@@ -83,14 +104,22 @@ class Settings(Algorithm):
                 "size instead, such as optimizer=optax.rmsprop."
             )
         for role in Four._fields:
-            if not isinstance(getattr(self, role), Given | None):
-                raise InputError(f"{role} must be a Given. Features belong to the problem.")
+            if not isinstance(getattr(self, role), Given | Architecture | None):
+                raise InputError(
+                    f"{role} must be a Given, a Flax module, RandomFourier or TileCoding. Arrays "
+                    "of features belong to the problem."
+                )
 
-    def prepare(self, problem: FiniteMDP | Transitions) -> Source:
+    def prepare(self, problem: FiniteMDP | Transitions | Experience) -> Source:
         self.check()
-        if not isinstance(problem, FiniteMDP | Transitions):
-            raise InputError(f"DR-Off-PAC needs a FiniteMDP or Transitions, not {problem!r:.60}.")
+        if not isinstance(problem, FiniteMDP | Transitions | Experience):
+            raise InputError(
+                f"DR-Off-PAC needs a FiniteMDP or Transitions, or Experience, not {problem!r:.60}."
+            )
         problem.check_discount(problem.gamma)
+        if isinstance(problem, Experience):
+            self._check_networks()
+            return observed_source(self, problem, ESTIMATORS[self.estimator])
         data = problem.transitions() if isinstance(problem, FiniteMDP) else problem
         data.check_discount(data.gamma)
         shares = data.distribution()
@@ -100,7 +129,11 @@ class Settings(Algorithm):
         # A floor that followed each batch's own shares would bias the flow equations.
         weights = seen * np.maximum(shares, 1 / batch_size)
 
-        def critic(role: str, used: bool) -> Critic | Given | None:
+        def critic(role: str, used: bool) -> Critic | NetworkCritic | Given | None:
+            if used and isinstance(chosen := getattr(self, role), Architecture):
+                self._check_networks()
+                lookup = StateLookup.build(chosen, data.features.state, *data.shape)
+                return network_critic(role, lookup.model, data, Inputs(lookup.observations))
             if not used or getattr(self, role) is not None:
                 return getattr(self, role) if used else None
             return Critic.build(getattr(data.features, role), weights, self.solver, self.whiten)
@@ -109,12 +142,21 @@ class Settings(Algorithm):
         self._check_joint(critics, data)
         return Source(
             Sampler.build(data),
-            Summary.build(data, weights),
+            Summary.build(data, shares, weights),
             data.gamma,
-            _policy(data, seen),
+            _policy(data, seen, self.policy),
             critics,
             batch_size,
         )
+
+    def _check_networks(self) -> None:
+        plain = {"mode": "adjoint", "form": "direct", "critic_one": "separate", "solver": "auto"}
+        for name, value in (plain | {"project": False}).items():
+            if getattr(self, name) != value:
+                raise InputError(
+                    f"{name}={getattr(self, name)!r} is for tables and arrays of features. "
+                    f"Networks, RandomFourier and TileCoding critics need {name}={value!r}."
+                )
 
     def _check_joint(self, critics: Four[Any], data: Transitions) -> None:
         if self.critic_one == "separate":
@@ -126,12 +168,15 @@ class Settings(Algorithm):
         if self.critic_one == "joint" and not np.array_equal(features.q, features.ratio):
             raise InputError("critic_one='joint' needs the same features for Q and the ratio.")
 
-    def _optimizer(self) -> optax.GradientTransformation:
+    def _optimizer(self, source: Source) -> optax.GradientTransformation:
         if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
         step = self.actor_step
-        if step is None:
-            step = ACTOR_STEPS["sgd" if self.optimizer in ("sgd", optax.sgd) else "adam"]
+        if step is None and self.optimizer in ("sgd", optax.sgd):
+            step = ACTOR_STEPS["sgd"]
+        elif step is None:
+            plain = self.policy is None and isinstance(source.policy, Softmax)
+            step = ACTOR_STEPS["adam"] if plain else NETWORK_ADAM_STEP
         if self.optimizer == "adam":
             # The gradient of a rarely taken action is tiny, and it has to be able to come back.
             return optax.adam(step, eps=1e-16)
@@ -144,11 +189,11 @@ class Settings(Algorithm):
         return step * FLOW_SLOWDOWN[solver] if flow else step
 
 
-def _policy(data: Transitions, seen: np.ndarray) -> Softmax:
+def _policy(data: Transitions, seen: np.ndarray, architecture: Any) -> Softmax:
     allowed = data.allowed
     if data.features.q is None:
         # A table knows nothing about an action without data, so the policy may not prefer it.
         known = allowed & (seen if data.pinned is None else seen | data.pinned)
         allowed = np.where(known.any(1, keepdims=True), known, allowed)
-    model = state_model(data.features.policy, *data.shape)
+    model = state_model(data.features.policy, *data.shape, architecture)
     return Softmax.build(model, allowed, data.initial_policy, data.pinned)

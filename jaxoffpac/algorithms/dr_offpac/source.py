@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac.critics import Four
 from jaxoffpac.maths.batch import Batch
-from jaxoffpac.parts.policies import Softmax
+from jaxoffpac.parts.experience import Experience
 from jaxoffpac.parts.sampling import AliasTable, take
 from jaxoffpac.parts.transitions import Transitions
 
@@ -25,10 +25,10 @@ class Sampler(struct.PyTreeNode):
     starts: AliasTable
 
     @classmethod
-    def build(cls, data: Transitions) -> Self:
+    def build(cls, data: Transitions | Experience) -> Self:
         return cls(
             AliasTable.build(data.weights),
-            data.pairs,
+            data.pairs if isinstance(data, Transitions) else np.arange(len(data.states)),
             data.next_states,
             data.rewards,
             1.0 - data.terminated,
@@ -48,9 +48,8 @@ class Summary(struct.PyTreeNode):
     state_shares: np.ndarray
 
     @classmethod
-    def build(cls, data: Transitions, weights: np.ndarray) -> Self:
-        rewards, shares = data.rewards[data.weights > 0], data.distribution()
-        seen = shares > 0
+    def build(cls, data: Transitions | Experience, shares: np.ndarray, weights: np.ndarray) -> Self:
+        rewards, seen = data.rewards[data.weights > 0], shares > 0
         return cls(
             mean_reward=data.weights @ data.rewards,
             reward_range=np.ptp(rewards) or np.abs(rewards).max() or 1.0,
@@ -65,7 +64,7 @@ class Source(struct.PyTreeNode):
     sampler: Sampler
     summary: Summary
     gamma: float
-    policy: Softmax
+    policy: Any
     critics: Four[Any]
     batch_size: int = struct.field(pytree_node=False)
 
@@ -73,6 +72,25 @@ class Source(struct.PyTreeNode):
     def scale(self) -> Any:
         """c = 1 - E_d[g]."""
         return 1 - self.gamma * self.summary.continuing_share
+
+    @property
+    def kl_penalty(self) -> float | None:
+        """The penalty where the settings give none."""
+        return None
+
+    @property
+    def table_size(self) -> int:
+        return self.policy.offsets.size
+
+    def words_per_transition(self, sampled: bool) -> int:
+        return 4 if sampled else 2
+
+    def scene(self, words: Array, params: Any, settings: Any) -> tuple[Batch, "Source"]:
+        """A mini-batch, and a source whose policy and critics fill that batch's tables."""
+        batch = self.draw(words[0], words[1], self.policy.probs(params))
+        if settings.actions == "sampled":
+            batch = batch.sample_actions(words[2], words[3])
+        return batch, self
 
     def draw(self, transition_words: Array, start_words: Array, probs: Array) -> Batch:
         sampler = self.sampler

@@ -1,0 +1,84 @@
+"""Fixed features of real-valued inputs, for models that are linear in their parameters.
+
+Both expect standardised inputs, and give features of length about 1.
+"""
+
+import dataclasses
+import math
+import numbers
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxoffpac.errors import InputError
+
+MAX_FEATURES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomFourier:
+    """Random Fourier features, whose inner products approximate a Gaussian kernel."""
+
+    count: int = 256
+    bandwidth: float = 0.5
+    """The kernel's width, as a share of the inputs' root mean square distance from their mean."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_sizes(self, count=self.count)
+        if not (isinstance(self.bandwidth, numbers.Real) and 0 < float(self.bandwidth) < math.inf):
+            raise InputError(
+                f"RandomFourier's bandwidth is {self.bandwidth!r}; it must be above 0."
+            )
+
+    def features(self, inputs: Array) -> Array:
+        """(count,), for one input."""
+        rng, size = np.random.default_rng(self.seed), len(inputs)
+        frequencies = rng.normal(0, 1 / (self.bandwidth * size**0.5), (size, self.count))
+        phases = rng.uniform(0, 2 * np.pi, self.count)
+        return (2 / self.count) ** 0.5 * jnp.cos(inputs @ frequencies + phases)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileCoding:
+    """Shifted grids over the inputs, in each of which one tile is active."""
+
+    tilings: int = 8
+    tiles: int = 6
+    """Tiles along each input. Shifting adds one more."""
+    reach: float = 2.5
+    """The grids span this many standard deviations either way; the outer tiles take the rest."""
+
+    def __post_init__(self) -> None:
+        check_sizes(self, tilings=self.tilings, tiles=self.tiles)
+        if not (isinstance(self.reach, numbers.Real) and 0 < float(self.reach) < math.inf):
+            raise InputError(f"TileCoding's reach is {self.reach!r}; it must be above 0.")
+
+    def size(self, inputs: int) -> int:
+        """How many tiles there are in all."""
+        if (size := self.tilings * (self.tiles + 1) ** inputs) > MAX_FEATURES:
+            raise InputError(
+                f"Tile coding of {inputs} inputs is past the limit of {MAX_FEATURES:,} tiles. "
+                "Use fewer tiles, RandomFourier or an MLP."
+            )
+        return size
+
+    def active(self, inputs: Array) -> Array:
+        """(tilings,): the numbers of the tiles that hold one input."""
+        tilings, dimensions = np.arange(self.tilings), np.arange(len(inputs))
+        # Odd multiples keep the shifts off the diagonal, along which they would all line up.
+        shifts = np.outer(tilings, 2 * dimensions + 1) % self.tilings / self.tilings
+        places = (jnp.clip(inputs / self.reach, -1, 1) + 1) * (self.tiles / 2)
+        cells = (places[None] + shifts).astype(jnp.int32)
+        strides = (self.tiles + 1) ** dimensions
+        return jnp.sum(cells * strides[None], -1) + tilings * (self.tiles + 1) ** len(inputs)
+
+
+def check_sizes(owner: object, **sizes: object) -> None:
+    for name, size in sizes.items():
+        if not (isinstance(size, numbers.Integral) and 1 <= int(size) <= MAX_FEATURES):
+            raise InputError(
+                f"{type(owner).__name__}'s {name} is {size!r}; expected a whole number from 1 to "
+                f"{MAX_FEATURES:,}."
+            )
