@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 from unittest import mock
@@ -5,22 +6,36 @@ from unittest import mock
 import nbformat
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 INSTALL = runpy.run_path(str(FOLDER / "write_install_cells.py"))
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """One kernel for all notebooks, since importing JAX costs as much as a tiny notebook does."""
+    settings = {"JAXOFFPAC_NOTEBOOK_SIZE": "tiny", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    manager = AsyncKernelManager()
+    folder = tmp_path_factory.mktemp("notebooks")
+    run_sync(manager.start_kernel)(cwd=folder, env=os.environ | settings)
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs(path, tmp_path, monkeypatch):
+def test_notebook_runs(path, kernel):
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert code[0].source == INSTALL["CELL"].format(repository=INSTALL["REPOSITORY"])
     assert not any(cell.outputs or cell.execution_count for cell in code)
 
-    monkeypatch.setenv("JAXOFFPAC_NOTEBOOK_SIZE", "tiny")
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+    client = NotebookClient(notebook, kernel, timeout=600)
+    client.execute()
+    client.kc.stop_channels()
     assert code[-1].outputs
 
 

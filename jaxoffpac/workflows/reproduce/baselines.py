@@ -24,7 +24,7 @@ TITLE = (
     f"Baselines: means and 95% intervals, {BATCH_SIZE} transitions a step; "
     "tuned (actor, critic) steps in brackets"
 )
-SIZES = {"tiny": Size(2, 40, 2), "default": Size(240, 1_000, 20), "large": Size(960, 10_000, 20)}
+SIZES = {"tiny": Size(2, 40, 2), "default": Size(240, 800, 20), "large": Size(960, 10_000, 20)}
 
 ALGORITHMS = {
     "DR-Off-PAC": DROffPAC(batch_size=BATCH_SIZE),
@@ -39,11 +39,14 @@ RATIO_GRID = {"ratio_step": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3]}
 
 def panels(size: Size) -> list[Panel]:
     garnets = [_on_behaviour(problems.garnet(seed=seed)) for seed in range(size.problems)]
-    per_garnet = size._replace(seeds=math.ceil(size.seeds / 16))
+    baird = _on_behaviour(problems.baird())
+    # With tables every method solves Baird in a few steps, since the better action pays at once.
+    bairds = [problems.random_features(baird, 4, seed=seed) for seed in range(size.problems)]
+    per_problem = size._replace(seeds=math.ceil(size.seeds / 16))
     return [
-        _compare("Baird", [_on_behaviour(problems.baird())], size, "value"),
+        _compare("Baird, value critics on 4 random features", bairds, per_problem, "value"),
         _compare("The aliased counterexample", [problems.aliased()], size, "value"),
-        _compare(f"{size.problems} Garnets", garnets, per_garnet, "gap"),
+        _compare(f"{size.problems} Garnets", garnets, per_problem, "gap"),
         _ratio_errors(Size(math.ceil(size.seeds / 10), 4 * size.steps)),
     ]
 

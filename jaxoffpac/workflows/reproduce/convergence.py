@@ -25,14 +25,17 @@ BATCH_SIZES = 8, 32, 128, 512
 # The theorems ask for a small enough step, without saying how small.
 ACTOR_STEPS = 0.1, 0.01
 FEATURES = 4
+ROUNDING = 1e-6
 GRADIENT = "E|grad J|"
 
 
 def panels(size: Size) -> list[Panel]:
-    return [*_against_steps(size), *_against_batch_size(size)]
+    gradients, gaps = _against_steps(size)
+    gradient, gap = _against_batch_size(size)
+    return [*gradients, gradient, *gaps, gap]
 
 
-def _against_steps(size: Size) -> list[Panel]:
+def _against_steps(size: Size) -> tuple[list[Panel], list[Panel]]:
     garnet, steps = problems.garnet(5, 2, 3), log_steps(size.steps)
     few = problems.random_features(garnet, FEATURES).features.q
     assert few is not None
@@ -43,20 +46,24 @@ def _against_steps(size: Size) -> list[Panel]:
         f"Q, dQ on {FEATURES} features": values_only,
         f"all on {FEATURES} features": values_only.with_features(ratio=few, grad_ratio=few),
     }
-    gradients, gaps = [], []
+    algorithm, norms, gaps = DROffPAC.paper(iterate="last", batch_size=GARNET_BATCH_SIZE), {}, {}
     for name, problem in cases.items():
-        algorithm = DROffPAC.paper(iterate="last", batch_size=GARNET_BATCH_SIZE)
         result = sweep(algorithm, problem, seeds=size.seeds, steps=size.steps, record_every=steps)
-        norms = np.sqrt(curve(result, "squared_gradient"))
-        gradients.append(Line(name, steps, mean_so_far(steps, resample(norms)), RATE))
-        gaps.append(Line(name, steps, mean_so_far(steps, resample(curve(result, "gap"))), RATE))
-    fitted = size.steps / 10, np.inf
-    return [
-        Lines(
-            "Gradient of the random iterate, on a Garnet", "steps T", GRADIENT, gradients, fitted
-        ),
-        Lines("Gap of the random iterate, on a Garnet", "steps T", GAP, gaps, fitted),
-    ]
+        norms[name] = resample(np.sqrt(curve(result, "squared_gradient")))
+        gaps[name] = resample(curve(result, "gap"))
+
+    def both(label: str, curves: dict[str, np.ndarray], quantity: str) -> list[Panel]:
+        drawn = [Line(name, steps, mean_so_far(steps, y), RATE) for name, y in curves.items()]
+        last = [Line(name, steps, np.maximum(y, ROUNDING)) for name, y in curves.items()]
+        fitted = size.steps / 10, np.inf
+        return [
+            Lines(
+                f"{quantity} of the random iterate, on a Garnet", "steps T", label, drawn, fitted
+            ),
+            Lines(f"{quantity} of the last iterate, down to {ROUNDING:g}", "steps T", label, last),
+        ]
+
+    return both(GRADIENT, norms, "Gradient"), both(GAP, gaps, "Gap")
 
 
 def corridor() -> FiniteMDP:
