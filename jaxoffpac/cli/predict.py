@@ -20,12 +20,13 @@ def run(
 ) -> None:
     """Apply a saved policy to each row of a table.
 
-    In a state that the log never showed, actions are as frequent as in the whole log.
+    In a state that the log never showed, a table's actions are as frequent as in the whole log.
 
     Args:
         folder: The output folder of `improve`.
-        table: A CSV, TSV or Parquet file with the log's state columns.
-        out: The file for the columns row, action and probability.
+        table: A CSV, TSV or Parquet file with the log's state or feature columns.
+        out: The file for the columns row, action and probability; with continuous actions, row
+            and one column for each.
         encoding: The table's encoding.
         decimal_comma: Read 1,5 as one and a half.
         overwrite: Replace an existing file.
@@ -37,4 +38,5 @@ def run(
     write_table(frame, out, overwrite)
     print(f"Wrote the policy for {rows.rows:,} rows to {out}")
     if unseen := frame.attrs["unseen_rows"]:
-        print(f"Rows with an unseen state, given the log's overall action frequencies: {unseen:,}")
+        rule = "the log's overall action frequencies" if "action" in frame else "a typical action"
+        print(f"Rows with an unseen state, given {rule}: {unseen:,}")

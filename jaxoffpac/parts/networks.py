@@ -21,10 +21,12 @@ from jaxoffpac.parts.sampling import add_at, take
 Architecture = nn.Module | RandomFourier | TileCoding
 
 MAX_ONE_HOT = 2_000
+# Where the logged policy ignores the state, cloning it would silence plain ReLUs for good.
+LEAK = 0.1
 
 
 class MLP(nn.Module):
-    """Hidden layers with ReLU. Without any, the model is linear in its inputs."""
+    """Hidden layers with leaky ReLU. Without any, the model is linear in its inputs."""
 
     hidden: tuple[int, ...] = (64, 64)
 
@@ -37,7 +39,8 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         for width in self.hidden:
-            inputs = nn.relu(nn.Dense(width, bias_init=nn.initializers.normal(0.3))(inputs))
+            inputs = nn.Dense(width, bias_init=nn.initializers.normal(0.3))(inputs)
+            inputs = nn.leaky_relu(inputs, LEAK)
         return inputs
 
 

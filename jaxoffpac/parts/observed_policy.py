@@ -4,7 +4,6 @@ import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
@@ -16,7 +15,9 @@ from jaxoffpac.parts.networks import ObservationModel, Scaling, apply_rows, obse
 from jaxoffpac.parts.sampling import take
 
 CLONE_ROUNDS, CLONE_ROUND_STEPS = 30, 50
-CLONE_STEP = 0.005
+CLONE_STEP = 0.004
+# Nats per row. Fitting on for less only wears down the features that learning starts from.
+LEAST_PROGRESS = 0.002
 CHECKED_SHARE, MOST_CHECKED = 0.1, 8_192
 
 
@@ -86,12 +87,14 @@ def _clone(
         return (optax.apply_updates(params, updates), moments), None
 
     def one_round(carry: Any, key: Array) -> tuple[Any, None]:
-        learning, best, lowest = carry
+        learning, best = carry
         places = jax.random.randint(key, (CLONE_ROUND_STEPS, batch_size), 0, len(fitted))
         learning = jax.lax.scan(step, learning, places)[0]
         score = loss(learning[0], checked)
-        best = optax.tree.where(score < lowest, learning[0], best)
-        return (learning, best, jnp.fmin(score, lowest)), None
+        better = score < best[1] - LEAST_PROGRESS
+        return (learning, optax.tree.where(better, (learning[0], score), best)), None
 
-    start = (policy.initial, optimizer.init(policy.initial)), policy.initial, jnp.inf
-    return jax.lax.scan(one_round, start, jax.random.split(jax.random.key(0), CLONE_ROUNDS))[0][1]
+    params = policy.initial
+    start = (params, optimizer.init(params)), (params, loss(params, checked))
+    (_, best), _ = jax.lax.scan(one_round, start, jax.random.split(jax.random.key(0), CLONE_ROUNDS))
+    return best[0]

@@ -40,9 +40,12 @@ def warnings_from(found: dict[str, Any], value: Interval) -> list[str]:
     """The reasons that the diagnostics give not to trust `value`."""
     warnings = []
     if found["uncovered_share"] > found["uncovered_limit"]:
+        valued = "as if it acted like the log there"
+        if found.get("critics") == "networks":
+            valued = "by a network's extrapolation"
         warnings.append(
             f"{found['uncovered_share']:.1%} of the policy's decisions are actions or states that "
-            "the evaluated rows never show. They were valued as if it acted like the log there."
+            f"the evaluated rows never show. They were valued {valued}."
         )
     if found["effective_sample_size"] < MIN_EFFECTIVE_ROWS:
         warnings.append(

@@ -13,6 +13,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.parts import checks
 from jaxoffpac.parts.logs.labels import Labels
 from jaxoffpac.parts.logs.log import Schema
+from jaxoffpac.parts.logs.network_policy import NetworkPolicy
 from jaxoffpac.parts.logs.policy import Policy, TablePolicy
 from jaxoffpac.results import folders
 
@@ -54,5 +55,6 @@ def _table(schema: Schema, _: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
 
 
 KINDS: dict[str, Callable[[Schema, dict[str, Any], dict[str, np.ndarray]], Policy]] = {
-    "table": _table
+    "table": _table,
+    "mlp": NetworkPolicy.restore,
 }

@@ -35,6 +35,8 @@ class Report:
     settings: dict[str, Any]
     policy: Policy | None = None
     """The policy that `improve` learned."""
+    caveats: tuple[str, ...] = ()
+    """Warnings that hold for the method as such, and so do not decide `trusted`."""
 
     @property
     def trusted(self) -> bool:
@@ -65,6 +67,7 @@ class Report:
             "gain_established": self.gain_established,
             "trusted": self.trusted,
             "warnings": self.warnings,
+            "caveats": list(self.caveats),
             "diagnostics": self.diagnostics,
             "changes": self.changes,
             "log": self.log,
@@ -89,7 +92,8 @@ class Report:
     def __repr__(self) -> str:
         width = max(len(estimate) for _, estimate, _ in self._rows())
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
-        lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings), ""]
+        warnings = (f"Warning: {text}" for text in (*self.warnings, *self.caveats))
+        lines += ["", self.verdict, *warnings, ""]
         lines += [f"{title}: {text}" for title, text in self._checks()]
         lines += [f"Assumed: {text}" for text in self.log["assumptions"]]
         lines.append("Assumed: The state holds all that swayed both the actions and the outcomes.")

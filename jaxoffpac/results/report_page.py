@@ -34,7 +34,7 @@ def page(
 ) -> str:
     """The page for the content of `report.json`, with its figures already as text."""
     title = f"{'Improved' if report['settings']['command'] == 'improve' else 'Evaluated'} policy"
-    warnings = "".join(f"<p>{escape(text)}</p>" for text in report["warnings"])
+    warnings = "".join(f"<p>{escape(text)}</p>" for text in report["warnings"] + report["caveats"])
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',

@@ -11,6 +11,7 @@ from jaxoffpac.maths import off_policy
 from jaxoffpac.maths.empirical import CRITIC_STEPS, EmpiricalModel, normalised, start_masses
 from jaxoffpac.parts import checks
 from jaxoffpac.parts.logs import Log
+from jaxoffpac.parts.logs.network_policy import NetworkPolicy
 from jaxoffpac.parts.logs.policy import TablePolicy
 from jaxoffpac.parts.logs.reading import as_log
 from jaxoffpac.parts.logs.summary import summarise
@@ -18,6 +19,7 @@ from jaxoffpac.parts.logs.table import Table
 from jaxoffpac.results import diagnostics
 from jaxoffpac.results.policy_files import load_policy
 from jaxoffpac.results.report import Report
+from jaxoffpac.workflows.networks import assessment
 
 MAX_UNLISTED_SHARE = 0.05
 
@@ -35,6 +37,13 @@ def evaluate(log: Any, policy: Any, *, gamma: float, critic_steps: int = CRITIC_
     """
     log = as_log(log)
     check_request(log, gamma, critic_steps)
+    settings = {"command": "evaluate", "gamma": float(gamma), "critic_steps": int(critic_steps)}
+    if isinstance(policy, str | Path) and Path(policy).is_dir():
+        policy = load_policy(policy)
+    if isinstance(policy, NetworkPolicy):
+        report = assessment.assess(log, policy, gamma, critic_steps)
+        return dataclasses.replace(report, log=summarise(log), settings=settings)
+    log.counts()
     probs, listed = _as_policy(policy, log).aligned(log.schema)
     if log.allowed is not None and (barred := (probs > 0) & ~log.allowed).any():
         state, action = np.argwhere(barred)[0]
@@ -57,7 +66,6 @@ def evaluate(log: Any, policy: Any, *, gamma: float, critic_steps: int = CRITIC_
         else:
             summary["assumptions"] = [*summary["assumptions"], note]
     changes = diagnostics.largest_changes(log.schema, log.counts(), probs, visits)
-    settings = {"command": "evaluate", "gamma": float(gamma), "critic_steps": int(critic_steps)}
     return dataclasses.replace(
         report, warnings=warnings, changes=changes, log=summary, settings=settings
     )
@@ -68,7 +76,6 @@ def check_request(log: Log, gamma: float, critic_steps: int) -> None:
     checks.indices("critic_steps", [critic_steps], 1, None)
     if critic_steps < 1:
         raise InputError("critic_steps must be 1 or more.")
-    log.counts()
     if checks.discount(gamma) == 1 and not log.terminated.any():
         raise InputError("gamma is 1 but no episode of the log terminates. Use a gamma below 1.")
 
@@ -108,8 +115,6 @@ def assess(log: Log, probs: np.ndarray, gamma: float, steps: int) -> tuple[Repor
 
 
 def _as_policy(policy: Any, log: Log) -> TablePolicy:
-    if isinstance(policy, str | Path) and Path(policy).is_dir():
-        policy = load_policy(policy)
     if isinstance(policy, TablePolicy):
         return policy
     if isinstance(policy, str | Path) or hasattr(policy, "columns"):

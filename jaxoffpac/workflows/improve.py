@@ -17,14 +17,19 @@ from jaxoffpac.parts.logs import Log
 from jaxoffpac.parts.logs.policy import TablePolicy
 from jaxoffpac.parts.logs.reading import as_log
 from jaxoffpac.parts.logs.summary import MIN_COUNT, summarise
+from jaxoffpac.parts.networks import MLP
 from jaxoffpac.results.diagnostics import largest_changes
 from jaxoffpac.results.report import Report
 from jaxoffpac.workflows.evaluate import assess, check_request
+from jaxoffpac.workflows.networks import assessment
+from jaxoffpac.workflows.networks import training as networks
 from jaxoffpac.workflows.sweep import sweep
 
 BATCH_SIZES = 256, 65_536
 # Gradients shrink by orders of magnitude as the policy improves, so Adam must forget them soon.
 OPTIMIZER = functools.partial(optax.adam, b2=0.99, eps=1e-12)
+TABLE_DEFAULTS = {"kl_penalty": 0.0, "steps": 10_000, "actor_step": 0.003, "critic_step": 0.5}
+NETWORK_DEFAULTS = {"steps": 3_000, "actor_step": 0.002, "critic_step": 0.005}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,21 +44,27 @@ class Training:
     """An action with fewer training rows in a state keeps its logged probability there."""
     caution: float = 0.5
     """The standard errors taken off each action's estimated worth during training."""
-    kl_penalty: float = 0.0
-    """The cost, in reward per step, of one nat of divergence from the logging policy."""
-    steps: int = 10_000
-    """DR-Off-PAC's iterations."""
-    actor_step: float = 0.003
-    """Adam's step size."""
-    critic_step: float = 0.5
-    """The step size of DR-Off-PAC's critics."""
+    hidden: tuple[int, ...] = MLP.hidden
+    """The widths of the networks' layers, where states have features or actions are continuous."""
+    kl_penalty: float | None = None
+    """The cost, in reward per step, of one nat of divergence from the logging policy. Default: 0
+    for a table, and a small share of the returns' spread for a network."""
+    steps: int | None = None
+    """DR-Off-PAC's iterations. Default: 10,000 for a table, 3,000 for a network."""
+    actor_step: float | None = None
+    """Adam's step size. Default: 0.003 for a table, 0.002 for a network."""
+    critic_step: float | None = None
+    """The step size of DR-Off-PAC's critics. Default: 0.5 for tables, 0.005 for networks."""
     critic_steps: int = CRITIC_STEPS
     """The most iterations that a critic of the final evaluation may take."""
     seed: int = 0
     """Decides which episodes are held out, and the mini-batches."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "hidden", MLP(self.hidden).hidden)
         for name, value in vars(self).items():
+            if name == "hidden" or (value is None and name in TABLE_DEFAULTS):
+                continue
             least = int(name in ("min_count", "steps", "critic_steps"))
             if checks.numbers(name, [value], (1,))[0] < least:
                 raise InputError(f"{name} is {value}; it must be {least} or more.")
@@ -65,6 +76,10 @@ class Training:
                 f"holdout is {self.holdout}; it must be between 0 and 1. To hold out nothing, "
                 "use --all-data."
             )
+
+    def completed(self, defaults: dict[str, Any]) -> "Training":
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
 
 
 def improve(log: Any, *, gamma: float, progress: bool = False, **training: Any) -> Report:
@@ -82,6 +97,31 @@ def improve(log: Any, *, gamma: float, progress: bool = False, **training: Any) 
     """
     settings, log = Training(**training), as_log(log)
     check_request(log, gamma, settings.critic_steps)
+    if networks.needs_networks(log):
+        settings = settings.completed(NETWORK_DEFAULTS)
+        report, unused = _improve_network(log, gamma, settings, progress), ("min_count", "caution")
+    else:
+        settings = settings.completed(TABLE_DEFAULTS)
+        report, unused = _improve_table(log, gamma, settings, progress), ("hidden",)
+    used = {name: v for name, v in vars(settings).items() if name not in unused and v is not None}
+    return dataclasses.replace(
+        report,
+        log=summarise(log, settings.min_count),
+        settings={"command": "improve", "gamma": float(gamma), **used},
+    )
+
+
+def _improve_network(log: Log, gamma: float, settings: Training, progress: bool) -> Report:
+    held_out, seen = (log, log) if settings.all_data else log.split(settings.holdout, settings.seed)
+    policy, clone = networks.train(seen, networks.action_space(log), gamma, settings, progress)
+    if settings.all_data:
+        report = assessment.untested(log, policy, gamma, settings.critic_steps)
+    else:
+        report = assessment.assess(held_out, policy, gamma, settings.critic_steps, clone)
+    return dataclasses.replace(report, policy=policy)
+
+
+def _improve_table(log: Log, gamma: float, settings: Training, progress: bool) -> Report:
     columns = log.schema.states.columns
     if len(columns) > 1 and (taken := {"action", "probability"} & set(columns)):
         raise InputError(f"policy.csv needs the name '{taken.pop()}'. Rename that state column.")
@@ -92,20 +132,17 @@ def improve(log: Any, *, gamma: float, progress: bool = False, **training: Any) 
         report, visits = _untested(log, policy.table, gamma, settings.critic_steps)
     else:
         report, visits = assess(held_out, policy.table, gamma, settings.critic_steps)
-    summary = summarise(log, settings.min_count)
+    if log.schema.features:
+        notes.append("The features were not used: only a table can keep to --allowed.")
     return dataclasses.replace(
         report,
         warnings=[*notes, *report.warnings],
         changes=largest_changes(log.schema, log.counts(), policy.table, visits),
-        log=summary,
-        settings={"command": "improve", "gamma": float(gamma), **vars(settings)},
         policy=policy,
     )
 
 
-def _train(
-    log: Log, gamma: float, settings: Training, progress: bool
-) -> tuple[np.ndarray, list[str]]:
+def _train(log: Log, gamma: float, settings: Any, progress: bool) -> tuple[np.ndarray, list[str]]:
     """The learned table, which is 0 in states without rows, and any warnings."""
     counts = log.counts() * (True if log.allowed is None else log.allowed)
     if not ((counts >= settings.min_count).sum(1) > 1).any():

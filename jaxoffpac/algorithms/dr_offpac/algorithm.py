@@ -25,6 +25,8 @@ from jaxoffpac.parts.noise import Noise
 PER_DIRECTION = Iterate(params=0, trace=0, matrix=None)
 # A critic this many times longer than the true one can be has diverged.
 DIVERGED_NORM = 1e4
+# The step by which all of a Q table follows the mean TD error, as a share of beta.
+LEVEL_SHARE = 0.1
 
 
 class State(NamedTuple):
@@ -88,7 +90,8 @@ class DROffPAC(Settings):
         words = noise.words[: len(noise.words) - 2 * (self.iterate == "random")].reshape(-1, size)
         penalty = source.kl_penalty if self.kl_penalty is None else self.kl_penalty
         batch, source = source.scene(words, state.params, self)
-        gradient, estimate, state = self.learn(state, batch, source)
+        pace = None if self.anneal is None else jnp.maximum(1 - noise.step / self.anneal, 0)
+        gradient, estimate, state = self.learn(state, batch, source, pace)
 
         descent = jax.tree.map(lambda leaf: -leaf / source.summary.reward_range, gradient)
         if penalty is not None:
@@ -96,6 +99,8 @@ class DROffPAC(Settings):
             pull = jax.grad(lambda w: jnp.sum(shares * source.policy.divergence(w)))(state.params)
             descent = optax.tree.add(descent, pull)
         updates, optimizer = self._optimizer(source).update(descent, state.optimizer, state.params)
+        if pace is not None:
+            updates = optax.tree.scale(pace, updates)
         if self.iterate == "random":
             chance = (noise.words[-1] + noise.words[-2] * 2.0**-32) * 2.0**-32
             keep = chance * (noise.step + 1) <= 1
@@ -103,10 +108,14 @@ class DROffPAC(Settings):
         params = optax.apply_updates(state.params, updates)
         return state._replace(params=params, optimizer=optimizer), {"estimate": estimate}
 
-    def learn(self, state: State, batch: Batch, source: Source) -> tuple[Any, Array, State]:
+    def learn(
+        self, state: State, batch: Batch, source: Source, pace: Any = None
+    ) -> tuple[Any, Array, State]:
         """The estimates of grad J and of the return, and the state with its critics updated."""
         critics = (
-            critic.on(batch, self) if isinstance(critic, NetworkCritic) else critic
+            critic.on(batch, self).replace(pace=pace)
+            if isinstance(critic, NetworkCritic)
+            else critic
             for critic in source.critics
         )
         source = source.replace(critics=Four(*critics))
@@ -149,7 +158,12 @@ class DROffPAC(Settings):
 
     def _critic_one(self, state: State, batch: Batch, source: Source) -> tuple[Any, Any]:
         values, flows = value_equation(batch, batch.rewards), flow_equation(batch, batch.births())
-        q = self._update("q", state.critics.q, values, source, flow=False)
+        q: Any = self._update("q", state.critics.q, values, source, flow=False)
+        if _is_table(critic := source.critics.q) and critic.solver == "td":
+            # Rare pairs would lag behind Q's rising level, and their actions look bad for good.
+            drift = jnp.sum(values(critic.model.apply(state.critics.q.params))) / source.scale
+            step = source.summary.closed * LEVEL_SHARE * self._critic_step("q", "td", flow=False)
+            q = q._replace(params=q.params + critic.model.constant(step * drift))
         if state.saddle is None:
             return (q, self._update("ratio", state.critics.ratio, flows, source, flow=True)), None
         saddle = solvers.joint(

@@ -69,6 +69,8 @@ class NetworkCritic(struct.PyTreeNode):
     """The range of the values that the equation bootstraps from."""
     shares: Any = None
     """The table of the batch's weight at each pair."""
+    pace: Any = None
+    """What annealing has left of the step size."""
 
     def on(self, batch: Batch, settings: Any) -> Self:
         """This critic for one step, under that run's settings."""
@@ -87,6 +89,7 @@ class NetworkCritic(struct.PyTreeNode):
         outputs, pull = jax.vjp(self._outputs, fit.params)
         held = jnp.clip(self.table(fit), *self.limits)
         (error,) = pull(residual(held) + self.shares * (held - self._values(outputs)))
+        step = step if self.pace is None else step * self.pace
         direction, moments = ADAM.update(error, fit.moments)
         return Fit(optax.tree.add_scale(fit.params, step, direction), moments, fit.target)
 

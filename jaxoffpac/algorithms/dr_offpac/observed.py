@@ -28,7 +28,7 @@ from jaxoffpac.parts.sampling import take
 ACTION_DRAWS = 2
 TRANSITIONS_PER_START = 4
 # In spreads of the return. Only the penalty keeps a continuous action near those logged.
-PENALTIES = {Categorical: 0.003, Gaussian: 0.02}
+PENALTIES = {Categorical: 0.001, Gaussian: 0.02}
 
 
 class BoundPolicy(struct.PyTreeNode):

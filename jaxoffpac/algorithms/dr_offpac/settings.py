@@ -74,9 +74,11 @@ class Settings(Algorithm):
     """The weight of the KL divergence from the initial policy, in units of the reward range.
     On `Experience` that policy is a clone of the logged one, and the default follows the spread
     of the returns."""
-    behaviour_share: float = number(0.5, high=1)
+    behaviour_share: float = number(0.7, high=1)
     """On `Experience` with discrete actions, what is optimised is a mixture of the policy and
     this share of the logged one."""
+    anneal: float | None = number(None, low=1)
+    """The step by which the actor's and the networks' step sizes have fallen, linearly, to 0."""
     target_step: float = number(0.03, high=1)
     """The share by which a value network's target moves towards it at each step."""
     ratio_clip: float = number(3.0, low=1)
@@ -171,15 +173,14 @@ class Settings(Algorithm):
     def _optimizer(self, source: Source) -> optax.GradientTransformation:
         if isinstance(self.optimizer, optax.GradientTransformation):
             return self.optimizer
-        step = self.actor_step
+        step, plain = self.actor_step, self.policy is None and isinstance(source.policy, Softmax)
         if step is None and self.optimizer in ("sgd", optax.sgd):
             step = ACTOR_STEPS["sgd"]
         elif step is None:
-            plain = self.policy is None and isinstance(source.policy, Softmax)
             step = ACTOR_STEPS["adam"] if plain else NETWORK_ADAM_STEP
         if self.optimizer == "adam":
             # The gradient of a rarely taken action is tiny, and it has to be able to come back.
-            return optax.adam(step, eps=1e-16)
+            return optax.adam(step, b2=0.99 if plain else 0.999, eps=1e-16)
         return optax.sgd(step) if self.optimizer == "sgd" else self.optimizer(step)
 
     def _critic_step(self, role: str, solver: str, flow: bool) -> Any:

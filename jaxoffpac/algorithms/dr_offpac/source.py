@@ -46,6 +46,8 @@ class Summary(struct.PyTreeNode):
     largest_ratio: float
     """The norm of the ratio if all visits went to the rarest pair."""
     state_shares: np.ndarray
+    closed: bool
+    """Whether every pair has data and nothing terminates."""
 
     @classmethod
     def build(cls, data: Transitions | Experience, shares: np.ndarray, weights: np.ndarray) -> Self:
@@ -57,6 +59,7 @@ class Summary(struct.PyTreeNode):
             continuing_share=1 - data.weights @ data.terminated,
             largest_ratio=min(np.max(np.sqrt(weights[seen]) / shares[seen]), 1e12),
             state_shares=shares.sum(1),
+            closed=seen.all() and not data.terminated.any(),
         )
 
 

@@ -1,0 +1,1 @@
+"""`improve` and `evaluate` where states have features or actions are continuous."""
