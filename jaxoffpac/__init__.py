@@ -11,6 +11,7 @@ from jaxoffpac.maths.assumptions import check_assumptions
 from jaxoffpac.parts import problems
 from jaxoffpac.parts.approximators import Given
 from jaxoffpac.parts.bases import RandomFourier, TileCoding
+from jaxoffpac.parts.environments import Environment
 from jaxoffpac.parts.experience import Experience
 from jaxoffpac.parts.logs import read_log
 from jaxoffpac.parts.logs.collecting import collect
@@ -30,6 +31,7 @@ __all__ = [
     "Algorithm",
     "DROffPAC",
     "Decoupled",
+    "Environment",
     "Experience",
     "FiniteMDP",
     "Given",

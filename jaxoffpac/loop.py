@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info
@@ -112,13 +113,12 @@ def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blo
 
     def advance_one(shared: tuple[Job, Clock, Array], run: Run, carry: Carry) -> Carry:
         job, clock, blocks = shared
-        job = job.of(run)
         size = job.algorithm.noise_size(job.source)
+        scan = _scan_in_lanes if job.algorithm.steps_in_lanes(job.source) else _scan
 
         def run_block(index: Array, carry: Carry) -> Carry:
             noise = draw_noise(run.seed, layout.block, size, clock.plus(index * layout.block))
-            state, info = jax.lax.scan(job.step, carry.state, noise)
-            return Carry(state, {name: carry.totals[name] + info[name].sum() for name in info})
+            return scan(job, noise.step, run, noise.words, carry)
 
         return jax.lax.fori_loop(0, blocks, run_block, carry)
 
@@ -144,6 +144,34 @@ def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, C
     tile = layout.tile if layout.measure_together else 1
     found = _over_runs(layout.mesh, tile, record_one, job, runs, carry)
     return found, carry._replace(totals=jax.tree.map(lambda total: total * 0, carry.totals))
+
+
+def _scan(job: Job, steps: Array, run: Run, words: Array, carry: Carry) -> Carry:
+    """One block of steps."""
+    job = job.of(run)
+
+    def step(block: Carry, noise: Noise) -> tuple[Carry, None]:
+        state, info = job.step(block.state, noise)
+        return Carry(state, {name: block.totals[name] + info[name] for name in info}), None
+
+    # Summing each block apart keeps the totals accurate over millions of steps.
+    fresh = carry._replace(totals=jax.tree.map(jnp.zeros_like, carry.totals))
+    block, _ = jax.lax.scan(step, fresh, Noise(words, steps))
+    return block._replace(totals=jax.tree.map(jnp.add, carry.totals, block.totals))
+
+
+_scan_in_lanes = custom_vmap(_scan)
+
+
+@_scan_in_lanes.def_vmap
+def _(runs: int, batched: Any, job: Job, steps: Array, *each: Any) -> tuple[Carry, Any]:
+    def runs_last(leaf: Array, batched: bool) -> Array:
+        if batched:
+            return jnp.moveaxis(leaf, 0, -1)
+        return jnp.broadcast_to(leaf[..., None], (*leaf.shape, runs))
+
+    carry = _scan(job, steps, *jax.tree.map(runs_last, each, tuple(batched[2:])))
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), carry), jax.tree.map(lambda _: True, carry)
 
 
 def _over_runs(mesh: Mesh, tile: int, function: Callable[..., Any], shared: Any, *each: Any) -> Any:

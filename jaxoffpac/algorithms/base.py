@@ -60,6 +60,14 @@ class Algorithm(struct.PyTreeNode):
         """The next state, and numbers whose means a sweep records."""
         raise NotImplementedError
 
+    def steps_in_lanes(self, source: Any) -> bool:
+        """Whether `step` also works on states, words and settings with a last axis of runs.
+
+        The loop then uses that instead of `vmap`, which keeps runs on the first axis, where a
+        CPU's vector units cannot work across them.
+        """
+        return False
+
     def output(self, state: Any) -> Any:
         """The parameters of the policy that the run returns if it stops now."""
         return state.params

@@ -19,6 +19,7 @@ from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.errors import InputError
 from jaxoffpac.parts import problems
+from jaxoffpac.parts.environments import Environment
 from jaxoffpac.results.folders import check_writable, unused_folder
 from jaxoffpac.workflows.sweep import Interrupted, sweep, use_all_cores
 
@@ -37,7 +38,8 @@ ALGORITHMS: dict[str, Algorithm] = {
 class Sweep:
     problem: tyro.conf.Positional[str] = "baird"
     """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
-    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic."""
+    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For two-timescale,
+    gymnax:ID names a gymnax environment."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
     """Give it together with --help to see its own settings."""
     seeds: int = 16
@@ -133,6 +135,8 @@ def _join_hosts() -> None:
 
 
 def _problem(options: Sweep) -> Any:
+    if (name := options.problem.removeprefix("gymnax:")) != options.problem:
+        return Environment.from_gymnax(name).with_termination_penalty(options.termination_penalty)
     problem = problems.load(options.problem, options.gamma)
     if options.random_features is not None:
         problem = problems.random_features(problem, options.random_features)

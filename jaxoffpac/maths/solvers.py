@@ -98,8 +98,8 @@ def joint(
     )
 
 
-def project(params: Any, radius: Array | float) -> Any:
-    """The nearest point in the ball of the given radius."""
-    squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
+def project(params: Any, radius: Array | float, lanes: int = 0) -> Any:
+    """The nearest point in the ball of the given radius. The last `lanes` axes count runs."""
+    squares = sum(jnp.sum(x**2, tuple(range(x.ndim - lanes))) for x in jax.tree.leaves(params))
     shrink = jnp.minimum(1, radius * jax.lax.rsqrt(squares))
     return jax.tree.map(lambda leaf: leaf * shrink, params)

@@ -136,7 +136,7 @@ class Gaussian(struct.PyTreeNode):
         return (action - self.centre) / self.scale
 
     def _action(self, latent: Array) -> Array:
-        return self.centre + self.scale * self.squashed(latent)
+        return self.squashed(latent) * self.scale + self.centre
 
 
 Head = Categorical | Gaussian

@@ -3,6 +3,7 @@
 import itertools
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -25,16 +26,35 @@ def add_at(table: Array, index: ArrayLike, values: ArrayLike) -> Array:
     return table.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def choose(weights: Array, words: Array) -> Array:
-    """An index along the last axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
-    if weights.shape[-1] > MAX_UNROLLED_CHOICES:
-        totals = jnp.cumsum(weights, -1)
-        passed = totals > (uniform(words) * totals[..., -1])[..., None]
-        return jnp.argmax(passed & (weights > 0), -1).astype(jnp.int32)
-    # Unrolled, the whole draw fuses into one kernel.
-    *totals, total = itertools.accumulate(jnp.unstack(weights, axis=-1))
-    level = uniform(words) * total
-    return sum((partial <= level for partial in totals), jnp.zeros(level.shape, jnp.int32))
+def row(table: ArrayLike, index: Array) -> Array:
+    """`table[index]` with the row's axis first, before any axes of `index`."""
+    width = np.shape(table)[1]
+    return take(jnp.ravel(table), _count_up(width, index) + width * index[None])
+
+
+def choose(weights: Array, words: Array, axis: int = -1) -> Array:
+    """An index along an axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
+    weights = jnp.moveaxis(weights, axis, 0)
+    # Unrolled, a short cumulative sum fuses with the rest of the draw.
+    short = len(weights) <= MAX_UNROLLED_CHOICES
+    totals = jnp.stack(list(itertools.accumulate(weights))) if short else jnp.cumsum(weights, 0)
+    level = uniform(words) * totals[-1]
+    if weights.ndim == 1:
+        totals, weights = (x.reshape(-1, *[1] * level.ndim) for x in (totals, weights))
+    if short:
+        return jnp.sum(totals <= level[None], 0, jnp.int32)
+    return jnp.argmax((totals > level[None]) & (weights > 0), 0).astype(jnp.int32)
+
+
+def draw_softmax(logits: Array, word: Array) -> tuple[Array, Array]:
+    """An index along the first axis, and the gradient of its log-probability in the logits."""
+    probs = jax.nn.softmax(logits, axis=0)
+    index = choose(probs, word, axis=0)
+    return index, (_count_up(len(probs), index) == index[None]) - probs
+
+
+def _count_up(length: int, beside: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, (length, *beside.shape), 0)
 
 
 class AliasTable(struct.PyTreeNode):

@@ -1,7 +1,8 @@
 """Stepping through a finite MDP, one transition at a time."""
 
-from typing import Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -11,6 +12,17 @@ from jaxoffpac.parts.mdp import FiniteMDP
 from jaxoffpac.parts.sampling import AliasTable, take
 
 ENDED = -1
+
+
+class Move(NamedTuple):
+    """One step along an unbroken trajectory."""
+
+    reward: Array
+    successor: Array
+    """The observation that the step bootstraps from."""
+    position: Any
+    """Where the next step starts."""
+    ended: Array
 
 
 class Simulator(struct.PyTreeNode):
@@ -50,3 +62,13 @@ class Simulator(struct.PyTreeNode):
         if self.episodic:
             next_state = jnp.where(terminated, self.start(words[1]), next_state)
         return take(self.rewards, outcome), next_state, terminated
+
+    def begin(self, key: Array) -> Array:
+        return self.start(jax.random.bits(key, dtype=jnp.uint32))
+
+    def observe(self, position: Array) -> Array:
+        return position
+
+    def move(self, position: Array, action: Array, words: Array) -> Move:
+        reward, next_state, terminated = self.step(position, action, words)
+        return Move(reward, next_state, next_state, terminated)

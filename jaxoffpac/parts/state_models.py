@@ -12,7 +12,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.parts.networks import StateLookup
-from jaxoffpac.parts.sampling import add_at, take
+from jaxoffpac.parts.sampling import add_at, row, take
 
 
 class StateTable(struct.PyTreeNode):
@@ -38,7 +38,10 @@ class StateTable(struct.PyTreeNode):
 
 
 class StateLinear(struct.PyTreeNode):
-    """Each output is a weighted sum of the state's features."""
+    """Each output is a weighted sum of the state's features.
+
+    `encode`, `apply` and `ascend` also work with a last axis of runs on all their arguments.
+    """
 
     features: np.ndarray
     """(S, k)."""
@@ -53,10 +56,10 @@ class StateLinear(struct.PyTreeNode):
         return jnp.zeros((self.outputs, self.features.shape[1]))
 
     def encode(self, state: Array) -> Array:
-        return take(self.features, state)
+        return row(self.features, state)
 
     def apply(self, params: Array, features: Array) -> Array:
-        return jnp.sum(params * features[None], -1)
+        return jnp.sum(params * features[None], 1)
 
     def ascend(self, params: Array, features: Array, direction: Array) -> Array:
         return params + direction[:, None] * features[None]

@@ -66,7 +66,7 @@ class Training:
             if name == "hidden" or (value is None and name in TABLE_DEFAULTS):
                 continue
             least = int(name in ("min_count", "steps", "critic_steps"))
-            if checks.numbers(name, [value], (1,))[0] < least:
+            if checks.numbers(name, np.array([value]), (1,))[0] < least:
                 raise InputError(f"{name} is {value}; it must be {least} or more.")
             if (least or name == "seed") and not isinstance(value, int | np.integer):
                 raise InputError(f"{name} is {value}; it must be a whole number.")

@@ -112,13 +112,13 @@ class DROffPAC(Settings):
         self, state: State, batch: Batch, source: Source, pace: Any = None
     ) -> tuple[Any, Array, State]:
         """The estimates of grad J and of the return, and the state with its critics updated."""
-        critics = (
+        met = (
             critic.on(batch, self).replace(pace=pace)
             if isinstance(critic, NetworkCritic)
             else critic
             for critic in source.critics
         )
-        source = source.replace(critics=Four(*critics))
+        source = source.replace(critics=Four(*met))
         q = table(source.critics.q, state.critics.q, state.params)
         ratio = table(source.critics.ratio, state.critics.ratio, state.params)
 
@@ -128,7 +128,7 @@ class DROffPAC(Settings):
         correct = self._forward if self.mode == "forward" else self._adjoint
         gradient, corrections = correct(state, batch, under, source, q, ratio)
         critic_one, saddle = self._critic_one(state, batch, source)
-        critics = Four(*critic_one, *corrections)
+        critics = Four._make((*critic_one, *corrections))
         if self.project:
             critics, saddle = self._projected(critics, saddle, source)
         estimate = estimators.value(batch, q, ratio) / source.scale

@@ -39,14 +39,14 @@ class Sampler(struct.PyTreeNode):
 class Summary(struct.PyTreeNode):
     """The statistics of the data that scale the steps, the first critics and the radii."""
 
-    mean_reward: float
+    mean_reward: Any
     reward_range: float
     largest_reward: float
-    continuing_share: float
+    continuing_share: Any
     largest_ratio: float
     """The norm of the ratio if all visits went to the rarest pair."""
     state_shares: np.ndarray
-    closed: bool
+    closed: Any
     """Whether every pair has data and nothing terminates."""
 
     @classmethod

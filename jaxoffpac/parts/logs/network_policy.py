@@ -42,7 +42,7 @@ class NetworkPolicy(Policy):
         def stated(group: str, *names: str, size: int) -> list[np.ndarray]:
             return [checks.numbers(name, architecture[group][name], (size,)) for name in names]
 
-        def saved(path: tuple[str, ...], like: Any) -> np.ndarray:
+        def saved(path: Any, like: Any) -> np.ndarray:
             name = "/".join(path)
             return checks.numbers(name, arrays[name], like.shape).astype(like.dtype)
 

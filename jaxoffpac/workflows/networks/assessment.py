@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -95,7 +96,7 @@ def _uncovered(data: Experience, clone: ObservedPolicy) -> tuple[np.ndarray, flo
         for each in (policy, clone)
     )
     if isinstance(head, Gaussian):
-        mean, log_std = map(np.asarray, head.moments(logged))
+        mean, log_std = map(np.asarray, head.moments(jnp.asarray(logged)))
         far = np.abs(own[:, : head.noise_size] - mean) > FAR * np.exp(log_std)
         return far.any(1).astype(float), 0.0
     rare = special.softmax(logged, 1) < RARE_SHARE / head.outputs

@@ -88,7 +88,7 @@ def fit(log: Log, data: Experience, steps: int) -> Fitted:
         usable = data.terminated[~scored].any() if data.gamma == 1 else (~scored).any()
         rows = ~scored | (not usable)
         source = FITTING.prepare(data.replace(weights=rows / rows.sum()))
-        value, q, ratio = map(np.float64, _critics(source, half, steps))
+        value, q, ratio = (np.asarray(found, float) for found in _critics(source, half, steps))
         ahead = data.gamma * ~data.terminated * value[data.next_states]
         errors[scored] = (data.rewards + ahead - q)[scored]
         weights[scored] = ratio[scored]

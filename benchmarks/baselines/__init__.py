@@ -1,0 +1,1 @@
+"""The library's updates written three other ways, for `speed.py` to time and to compare."""

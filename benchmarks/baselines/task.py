@@ -1,0 +1,47 @@
+"""A Garnet and the settings on which every implementation is timed, as plain arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxoffpac as jo
+
+ACTIONS, BRANCHING, BATCH = 4, 4, 64
+
+TWO_TIMESCALE = jo.TwoTimescale(actor_step=4.0, radius=1e3)
+DR_OFFPAC = jo.DROffPAC(
+    solver="td", optimizer="sgd", actor_step=0.3, critic_step=0.05, batch_size=BATCH
+)
+FLOW_STEP = 0.05 / 4
+
+
+class Task(NamedTuple):
+    successors: np.ndarray
+    """(S, A, B)."""
+    probabilities: np.ndarray
+    rewards: np.ndarray
+    """(S, A)."""
+    state_features: np.ndarray
+    """(S, k), for the policies and the two time-scale critic."""
+    pair_features: np.ndarray
+    """(S, A, k), whitened, for DR-Off-PAC's four critics."""
+    gamma: float
+
+
+def build(states: int, features: int) -> tuple[jo.FiniteMDP, Task]:
+    mdp = jo.problems.garnet(states, ACTIONS, BRANCHING)
+    random = np.random.default_rng(0)
+    per_state = random.normal(size=(states, features))
+    per_state /= np.linalg.norm(per_state, axis=1).max()
+    per_pair = np.c_[np.ones(mdp.data.size), random.normal(size=(mdp.data.size, features - 1))]
+    per_pair = np.linalg.qr(per_pair)[0].reshape(*mdp.shape, -1) * np.sqrt(mdp.data.size)
+    critics = dict.fromkeys(("q", "ratio", "grad_q", "grad_ratio"), per_pair)
+    outcomes = (*mdp.shape, BRANCHING)
+    return mdp.with_features(state=per_state, policy=per_state, **critics), Task(
+        mdp.next_states.reshape(outcomes),
+        mdp.probabilities.reshape(outcomes).astype(np.float32),
+        mdp.rewards.reshape(outcomes)[..., 0].astype(np.float32),
+        per_state.astype(np.float32),
+        per_pair.astype(np.float32),
+        mdp.gamma,
+    )
