@@ -5,7 +5,7 @@ short, has ten sets of 200.
 """
 
 import numpy as np
-from logs_common import coverage, logged_return, save, true_return
+from common import coverage, logged_return, save, true_return
 from tqdm import trange
 
 import jaxoffpac as jo

@@ -1,7 +1,7 @@
 """`improve` on 200 ICU-Sepsis logs of 20,000 episodes: true survival, and interval coverage."""
 
 import numpy as np
-from logs_common import coverage, logged_return, save, true_return
+from common import coverage, logged_return, save, true_return
 from tqdm import trange
 
 import jaxoffpac as jo

@@ -4,7 +4,7 @@ Shuffling the actions among each state's rows leaves a real log whose actions do
 """
 
 import numpy as np
-from logs_common import save
+from common import save
 from tqdm import trange
 
 import jaxoffpac as jo

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from logs_common import save
+from common import save
 
 EPISODES = {"20,000 episodes": 20_000, "1 million rows": 109_000, "10 million rows": 1_090_000}
 

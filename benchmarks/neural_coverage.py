@@ -3,7 +3,7 @@
 import neural_exact as exact
 import neural_navigation as navigation
 import numpy as np
-from logs_common import save
+from common import save
 from scipy import special
 
 import jaxoffpac as jo

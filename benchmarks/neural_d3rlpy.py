@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from logs_common import save
+from common import save
 from neural_logs import cartpole_log, sepsis, sepsis_log, survival
 
 SEEDS, TUNING_SEED = range(5), 5

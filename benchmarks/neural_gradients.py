@@ -2,7 +2,7 @@
 
 import jax
 import neural_exact as exact
-from logs_common import save
+from common import save
 
 import jaxoffpac as jo
 

@@ -11,7 +11,7 @@ from unittest import mock
 import neural_logs as logs
 import neural_navigation as navigation
 import numpy as np
-from logs_common import save
+from common import save
 
 import jaxoffpac as jo
 from jaxoffpac.workflows.networks import training

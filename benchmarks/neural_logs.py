@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import pandas as pd
-from logs_common import true_return
+from common import true_return
 
 import jaxoffpac as jo
 from jaxoffpac.parts.problems.external import icu_sepsis_arrays

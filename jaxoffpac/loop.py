@@ -17,13 +17,11 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info
+from jaxoffpac.parts.fusion import CPU_OPTIONS
 from jaxoffpac.parts.noise import Clock, Noise, draw_noise
 from jaxoffpac.parts.policies import Softmax
 
 RUN_AXIS = "runs"
-
-# XLA hands small reductions to a library that is slow for them, and avoids the widest vectors.
-CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 
 
 class Run(NamedTuple):
@@ -79,13 +77,18 @@ class Layout(NamedTuple):
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jit` with a static `Layout` as the first argument, and options that suit its devices."""
-    on_cpu = jax.jit(function, static_argnums=0, compiler_options=CPU_OPTIONS)
-    elsewhere = jax.jit(function, static_argnums=0)
+    tuned = jax.jit(function, static_argnums=0, compiler_options=CPU_OPTIONS)
+    plain, refused = jax.jit(function, static_argnums=0), set[Layout]()
 
     @functools.wraps(function)
     def call(layout: Layout, *arguments: Any) -> Any:
-        cpu = layout.mesh.devices.flat[0].platform == "cpu"
-        return (on_cpu if cpu else elsewhere)(layout, *arguments)
+        if layout.mesh.devices.flat[0].platform == "cpu" and layout not in refused:
+            try:
+                return tuned(layout, *arguments)
+            except jax.errors.JaxRuntimeError:
+                # XLA refuses the options for the smallest loops, and may drop one in any release.
+                refused.add(layout)
+        return plain(layout, *arguments)
 
     return call
 
@@ -109,7 +112,7 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
 
 @_compiled
 def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blocks: Any) -> Carry:
-    """`blocks` blocks of steps, from step `clock`. Their number is data, not part of the program."""
+    """`blocks` blocks of steps, from step `clock`. Their number is data, so it compiles once."""
 
     def advance_one(shared: tuple[Job, Clock, Array], run: Run, carry: Carry) -> Carry:
         job, clock, blocks = shared
@@ -171,7 +174,9 @@ def _(runs: int, batched: Any, job: Job, steps: Array, *each: Any) -> tuple[Carr
         return jnp.broadcast_to(leaf[..., None], (*leaf.shape, runs))
 
     carry = _scan(job, steps, *jax.tree.map(runs_last, each, tuple(batched[2:])))
-    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), carry), jax.tree.map(lambda _: True, carry)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), carry), jax.tree.map(
+        lambda _: True, carry
+    )
 
 
 def _over_runs(mesh: Mesh, tile: int, function: Callable[..., Any], shared: Any, *each: Any) -> Any:

@@ -1,5 +1,6 @@
 """A Garnet and the settings on which every implementation is timed, as plain arrays."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ DR_OFFPAC = jo.DROffPAC(
 )
 FLOW_STEP = 0.05 / 4
 
+Trainer = Callable[[int], np.ndarray]
+"""From a number of steps to every seed's final policy weights, (seeds, A, k)."""
+
 
 class Task(NamedTuple):
     successors: np.ndarray
@@ -27,8 +31,14 @@ class Task(NamedTuple):
     """(S, A, k), whitened, for DR-Off-PAC's four critics."""
     gamma: float
 
+    def first_critics(self) -> np.ndarray:
+        """The weights that Q, rho, Q_fix and rho_fix start from: those of the best constants."""
+        levels = [self.rewards.mean() / (1 - self.gamma), 1, 0, 0]
+        return np.outer(levels, self.pair_features.mean((0, 1))).astype(np.float32)
+
 
 def build(states: int, features: int) -> tuple[jo.FiniteMDP, Task]:
+    """The same problem, for the library and for the baselines."""
     mdp = jo.problems.garnet(states, ACTIONS, BRANCHING)
     random = np.random.default_rng(0)
     per_state = random.normal(size=(states, features))

@@ -1,21 +1,14 @@
-"""Hand-tuned native loops: float32, fast maths, sizes fixed at compilation, all cores.
-
-Each `build` returns a function from (seeds, steps) to the final policy weights, (seeds, A, k).
-"""
-
-from collections.abc import Callable
+"""Hand-tuned native loops: float32, fast maths, sizes fixed at compilation, all cores."""
 
 import numba
 import numpy as np
 from numpy import float32 as f32
 from numpy import uint32 as u32
 
-from benchmarks.baselines.task import BATCH, DR_OFFPAC, FLOW_STEP, TWO_TIMESCALE, Task
+from baselines.task import BATCH, DR_OFFPAC, FLOW_STEP, TWO_TIMESCALE, Task, Trainer
 
 inline = numba.njit(inline="always", fastmath=True, error_model="numpy")
 parallel = numba.njit(parallel=True, fastmath=True, error_model="numpy")
-
-Trainer = Callable[[int, int], np.ndarray]
 
 
 @inline
@@ -124,7 +117,7 @@ def two_timescale(task: Task, seeds: int) -> Trainer:
             thetas[group] = theta
         return thetas
 
-    def run(seeds: int, steps: int) -> np.ndarray:
+    def run(steps: int) -> np.ndarray:
         clock = np.arange(1, steps + 1, dtype=f32)
         slow, fast = f32(settings.actor_step) * clock**-settings.sigma, clock**-settings.nu
         arrays = task.state_features, task.probabilities.cumsum(-1), task.successors, task.rewards
@@ -185,7 +178,9 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
                     errors[3, p] -= share * tables[3, p]
                     per_state[1, s] += share * gamma * tables[1, p]
                     per_state[3, s] += share * gamma * tables[3, p]
-                    per_state[1, u32(draws[2 * BATCH + i] * f32(states))] += share * (f32(1) - gamma)
+                    per_state[1, u32(draws[2 * BATCH + i] * f32(states))] += share * (
+                        f32(1) - gamma
+                    )
                 for a in range(actions):
                     for s in range(states):
                         p = a * states + s
@@ -212,11 +207,10 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
     def by_pair(table: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(table.swapaxes(0, 1).reshape(pairs, *table.shape[2:]))
 
-    def run(seeds: int, steps: int) -> np.ndarray:
+    def run(steps: int) -> np.ndarray:
         x = by_pair(task.pair_features).T.copy()
-        start = np.outer([task.rewards.mean() / (1 - gamma), 1, 0, 0], x.mean(1)).astype(f32)
         outcomes = task.probabilities.cumsum(-1), task.successors.astype(u32), task.rewards
         phi = task.state_features.T.copy()
-        return train(streams(seeds), steps, start, x, phi, *map(by_pair, outcomes))
+        return train(streams(seeds), steps, task.first_critics(), x, phi, *map(by_pair, outcomes))
 
     return run

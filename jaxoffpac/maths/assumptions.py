@@ -71,6 +71,8 @@ def _on_policy(algorithm: Any, problem: FiniteMDP, probs: np.ndarray) -> Finding
     margin = max(min(np.linalg.eigvalsh((drift + drift.T) / 2), default=0.0), 0.0)
     mixing, sigma, nu = _mixing_time(chain, shares), algorithm.sigma, algorithm.nu
     step = algorithm.critic_step
+    if step is None:
+        step = algorithm.prepare(problem).critic_step
     return {
         "margin": (margin, margin > 1e-14, "lambda > 0"),
         "mixing_time": (mixing, mixing < math.inf, "a chain that forgets its start"),

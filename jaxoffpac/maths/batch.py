@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxoffpac.parts.fusion import stored
 from jaxoffpac.parts.sampling import add_at, choose, take
 
 
@@ -56,10 +57,11 @@ class Batch(struct.PyTreeNode):
 
     def ahead(self, table: Array) -> Array:
         """(N,): g fbar(s')."""
-        weighted = self._action_weights() * table
-        return self.discounts * take(
-            weighted.ravel() if self.sampled else weighted.sum(-1), self.successors
-        )
+        return self.discounts * take(self._averaged(table), self.successors)
+
+    def at_starts(self, table: Array) -> Array:
+        """c E[fbar(s0)]."""
+        return jnp.sum(self.start_weights * take(self._averaged(table), self.starts))
 
     def spread(self, values: Array | float) -> Array:
         """The table whose inner product with any f is E[values f(s, a)]."""
@@ -73,6 +75,10 @@ class Batch(struct.PyTreeNode):
     def births(self) -> Array:
         """The table whose inner product with any f is c E[fbar(s0)]."""
         return self._enter(self.starts, self.start_weights)
+
+    def _averaged(self, table: Array) -> Array:
+        weighted = self._action_weights() * table
+        return weighted.ravel() if self.sampled else stored(weighted.sum(-1))
 
     def _enter(self, places: Array, mass: Array) -> Array:
         states, actions = self.probs.shape

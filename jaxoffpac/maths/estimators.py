@@ -30,7 +30,10 @@ def imbalance(batch: Batch, ratio: Critic) -> Array:
 
 def value(batch: Batch, q: Critic, ratio: Critic) -> Array:
     """J_DR = c E[Qbar(s0)] + E[rho delta] (eq. 17)."""
-    return _inner(batch.births(), q) + _inner(batch.spread(surprises(batch, q)), ratio)
+    direct = jnp.zeros(()) if q is None else batch.at_starts(q)
+    if ratio is None:
+        return direct
+    return direct + jnp.sum(batch.weighted(ratio).weights * surprises(batch, q))
 
 
 def adjoint_surrogate(

@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.parts.fusion import stored
 from jaxoffpac.parts.linalg import invert_positive
 
 # Directions with less than this share of the largest singular value count as null.
@@ -81,7 +82,7 @@ class Linear(struct.PyTreeNode):
         return _dot(self._rows, params, axis=1).reshape(self.features.shape[:2])
 
     def correlate(self, table: Array) -> Array:
-        return _dot(self._rows, table.ravel(), axis=0)
+        return _dot(self._rows, stored(table).ravel(), axis=0)
 
     def rewhiten(self, vector: Array, density: Array) -> Array:
         def covariance(weights: Any) -> Array:

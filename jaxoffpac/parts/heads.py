@@ -40,10 +40,6 @@ class Categorical(struct.PyTreeNode):
         chosen = jnp.asarray(action)[..., None] == jnp.arange(self.outputs)
         return jnp.sum(chosen * jax.nn.log_softmax(outputs), -1)
 
-    def score(self, outputs: Array, words: Array) -> Array:
-        """The gradient in `outputs` of the log-probability of the action that `words` draw."""
-        return jax.nn.one_hot(self.sample(outputs, words), self.outputs) - jax.nn.softmax(outputs)
-
     def departure(self, outputs: Array, reference: Array) -> Array:
         """A divergence from the outputs `reference` that equals KL nearby, and grows faster.
 

@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxoffpac.parts.fusion import transposed
 from jaxoffpac.parts.noise import uniform
 
 WORD = 2**32
@@ -27,9 +28,9 @@ def add_at(table: Array, index: ArrayLike, values: ArrayLike) -> Array:
 
 
 def row(table: ArrayLike, index: Array) -> Array:
-    """`table[index]` with the row's axis first, before any axes of `index`."""
-    width = np.shape(table)[1]
-    return take(jnp.ravel(table), _count_up(width, index) + width * index[None])
+    """`table[index]` for one index, or as columns for a vector of them."""
+    rows = take(table, index)
+    return transposed(rows) if index.ndim else rows
 
 
 def choose(weights: Array, words: Array, axis: int = -1) -> Array:
@@ -89,7 +90,9 @@ class AliasTable(struct.PyTreeNode):
     def draw(self, words: Array, row: ArrayLike = 0) -> Array:
         slots = self.thresholds.shape[1]
         slot = row * slots + (words >> (33 - slots.bit_length())).astype(jnp.int32)
-        return take(self.outcomes.ravel(), 2 * slot + (words >= take(self.thresholds.ravel(), slot)))
+        return take(
+            self.outcomes.ravel(), 2 * slot + (words >= take(self.thresholds.ravel(), slot))
+        )
 
 
 def _level(masses: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxoffpac.parts.fusion import stored
 from jaxoffpac.parts.networks import StateLookup
 from jaxoffpac.parts.sampling import add_at, row, take
 
@@ -62,7 +63,7 @@ class StateLinear(struct.PyTreeNode):
         return jnp.sum(params * features[None], 1)
 
     def ascend(self, params: Array, features: Array, direction: Array) -> Array:
-        return params + direction[:, None] * features[None]
+        return params + stored(direction)[:, None] * features[None]
 
     def tabulate(self, params: Array) -> Array:
         return jnp.dot(params, self.features.T, precision="highest").T

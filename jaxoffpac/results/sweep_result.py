@@ -58,7 +58,9 @@ class SweepResult:
         def join(*parts: np.ndarray) -> np.ndarray:
             own = parts[0].shape[1:]
             blank = np.nan if parts[0].dtype.kind == "f" else 0
-            missing = np.full((math.prod(shape) - sum(map(len, parts)), *own), blank, parts[0].dtype)
+            missing = np.full(
+                (math.prod(shape) - sum(map(len, parts)), *own), blank, parts[0].dtype
+            )
             return np.concatenate([*parts, missing]).reshape(*shape, *own)
 
         found = jax.tree.map(join, *outcomes)
@@ -89,7 +91,9 @@ class SweepResult:
         freedom = (seeds - 1).where(seeds > 1)
         error = (((values - mean) ** 2).sum("seed") / freedom / seeds) ** 0.5
         margin = error * xr.apply_ufunc(stdtrit, freedom, (1 + CONFIDENCE) / 2)
-        return xr.Dataset({"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": seeds})
+        return xr.Dataset(
+            {"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": seeds}
+        )
 
     def summary(self, curve: str | None = None) -> "pd.DataFrame":
         """One row per combination of settings: `statistics` at the last step, and more."""
@@ -117,7 +121,10 @@ class SweepResult:
         details = self.description | {"steps": self.curves["step"].values.tolist()}
         with output_folder(Path(folder), KIND, details, overwrite) as draft:
             arrays: dict[str, Any] = {"diverged": self.diverged, "optimal": self.optimal}
-            arrays |= {"curves": dict(self.curves), "params": serialization.to_state_dict(self.params)}
+            arrays |= {
+                "curves": dict(self.curves),
+                "params": serialization.to_state_dict(self.params),
+            }
             flat: Any = traverse_util.flatten_dict(arrays, sep="/")
             np.savez(draft / "arrays.npz", **{k: v for k, v in flat.items() if v is not None})
             if self.policy is not None:

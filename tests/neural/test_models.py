@@ -69,9 +69,8 @@ def test_gaussian_samples_follow_the_stated_density(head):
     assert np.median(samples) == pytest.approx(float(head.mode(outputs)[0]), abs=0.05)
 
 
-@pytest.mark.parametrize("head", [BOUNDED, Categorical(2)])
-def test_score_is_the_gradient_of_the_log_probability(head):
-    outputs = jnp.array([0.3, -0.7])
+def test_score_is_the_gradient_of_the_log_probability():
+    head, outputs = BOUNDED, jnp.array([0.3, -0.7])
     expected = jax.jit(jax.grad(head.log_prob))(outputs, head.sample(outputs, WORDS[0]))
     np.testing.assert_allclose(jax.jit(head.score)(outputs, WORDS[0]), expected, rtol=1e-4)
 

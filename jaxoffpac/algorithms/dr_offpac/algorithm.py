@@ -147,7 +147,8 @@ class DROffPAC(Settings):
     def scratch_bytes(self, source: Source) -> int:
         directions = 1
         if self.mode == "forward":
-            directions += optax.tree.size(jax.eval_shape(source.policy.init, jax.random.key(0)))
+            shapes = jax.eval_shape(source.policy.init, jax.random.key(0))
+            directions += sum(leaf.size for leaf in jax.tree.leaves(shapes))
         per_direction = 4 * 6 * (source.table_size + source.batch_size)
         return super().scratch_bytes(source) + directions * per_direction
 

@@ -134,7 +134,8 @@ class Settings(Algorithm):
         def critic(role: str, used: bool) -> Critic | NetworkCritic | Given | None:
             if used and isinstance(chosen := getattr(self, role), Architecture):
                 self._check_networks()
-                lookup = StateLookup.build(chosen, data.features.state, *data.shape)
+                states, actions = data.shape
+                lookup = StateLookup.build(chosen, data.features.state, states, 1 + actions)
                 return network_critic(role, lookup.model, data, Inputs(lookup.observations))
             if not used or getattr(self, role) is not None:
                 return getattr(self, role) if used else None

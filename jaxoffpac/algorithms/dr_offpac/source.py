@@ -10,6 +10,7 @@ from jax import Array
 from jaxoffpac.algorithms.dr_offpac.critics import Four
 from jaxoffpac.maths.batch import Batch
 from jaxoffpac.parts.experience import Experience
+from jaxoffpac.parts.fusion import stored
 from jaxoffpac.parts.sampling import AliasTable, take
 from jaxoffpac.parts.transitions import Transitions
 
@@ -97,7 +98,7 @@ class Source(struct.PyTreeNode):
 
     def draw(self, transition_words: Array, start_words: Array, probs: Array) -> Batch:
         sampler = self.sampler
-        rows = sampler.transitions.draw(transition_words)
+        rows = sampler.transitions.draw(stored(transition_words))
         return Batch(
             probs,
             pairs=take(sampler.pairs, rows),
@@ -105,7 +106,7 @@ class Source(struct.PyTreeNode):
             discounts=self.gamma * take(sampler.continues, rows),
             weights=jnp.asarray(1 / len(transition_words)),
             successors=take(sampler.successors, rows),
-            starts=sampler.starts.draw(start_words),
+            starts=sampler.starts.draw(stored(start_words)),
             start_weights=self.scale / len(start_words),
         )
 

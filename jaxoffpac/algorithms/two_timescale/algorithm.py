@@ -12,6 +12,7 @@ from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.errors import InputError
 from jaxoffpac.maths.solvers import project
 from jaxoffpac.parts.environments import Environment, World
+from jaxoffpac.parts.fusion import stored
 from jaxoffpac.parts.heads import Gaussian
 from jaxoffpac.parts.mdp import FiniteMDP
 from jaxoffpac.parts.noise import Noise
@@ -42,10 +43,10 @@ class TwoTimescale(Algorithm):
     default_steps: ClassVar[int] = 1_000_000
 
     actor_step: float | None = number(None)
-    """c_alpha in alpha_t = c_alpha / (1 + t)^sigma. Default: 16 over the range of the rewards,
-    or 1 over it for a network."""
+    """c_alpha in alpha_t = c_alpha / (1 + t)^sigma. Default, over the range of the rewards:
+    16, or 128 for an `Environment`'s discrete actions, or 8 for a network."""
     critic_step: float | None = number(None)
-    """c_beta in beta_t = c_beta / (1 + t)^nu. Default: 1, or 0.1 for a network."""
+    """c_beta in beta_t = c_beta / (1 + t)^nu. Default: 1, or 0.01 for a network."""
     rate_step: float = number(1.0)
     """The constant in the average reward's step, gamma_t = rate_step / (1 + t)^nu."""
     sigma: float = number(0.6)
@@ -100,6 +101,8 @@ class TwoTimescale(Algorithm):
         reward, successor, position, ended = world.move(position, action, world_words)
         there = critic.encode(successor)
         delta = reward - eta + critic.apply(omega, there)[0] - critic.apply(omega, here)[0]
+        # Otherwise one update would read the other's table late, and force a copy of it.
+        delta, score = stored((delta, score))
 
         slow, fast = (1 + noise.step) ** -self.sigma, (1 + noise.step) ** -self.nu
         alpha, beta, radius = (

@@ -19,10 +19,14 @@ from jaxoffpac.parts.state_models import state_model
 # The default c_alpha times the rewards' range, and the default c_beta. Linear features have
 # length 1 at most, while a network's gradients are much longer.
 LINEAR_STEPS = 16.0, 1.0
-NETWORK_STEPS = 1.0, 0.1
+NETWORK_STEPS = 8.0, 0.01
+# In a real-valued state one discrete action changes the value little, so its signal is weak.
+FINE_ACTION_STEPS = 128.0, 1.0
 # Differential values are at most the rewards' range times the steps needed to mix.
 LONGEST_MIXING = 1e4
 MAX_TILED_INPUTS = 4
+# A policy that has learned goes well beyond where random actions do.
+DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
 
 
 class Source(struct.PyTreeNode):
@@ -54,7 +58,7 @@ class Source(struct.PyTreeNode):
             state_model(features.state, states, 1, critic),
             None if mdp.initial_policy is None else softmax.offsets,
             mdp.probabilities @ mdp.rewards / (states * actions),
-            *_default_steps(policy, critic, reward_range),
+            *_default_steps(policy, critic, reward_range, LINEAR_STEPS),
             radius=LONGEST_MIXING * reward_range * np.sqrt(states) if critic is None else None,
             shared_features=policy == critic and np.array_equal(seen_by_policy, features.state),
         )
@@ -64,10 +68,11 @@ class Source(struct.PyTreeNode):
         """Observations and rewards are scaled by what random actions produce."""
         world, rewards = World.explored(environment)
         inputs = len(world.scaling.centre)
-        default = TileCoding() if inputs <= MAX_TILED_INPUTS else RandomFourier()
+        default = DEFAULT_TILES if inputs <= MAX_TILED_INPUTS else RandomFourier()
         policy, critic = (default if chosen is None else chosen for chosen in (policy, critic))
         actions = environment.actions
         head = Gaussian.between(*actions) if isinstance(actions, tuple) else Categorical(actions)
+        linear_steps = LINEAR_STEPS if isinstance(head, Gaussian) else FINE_ACTION_STEPS
         actor = ObservedPolicy.build(policy, head, world.scaling)
         return cls(
             world,
@@ -75,15 +80,17 @@ class Source(struct.PyTreeNode):
             observation_model(critic, actor.model.scaling, 1),
             None,
             rewards.mean(),
-            *_default_steps(policy, critic, np.ptp(rewards) or 1.0),
+            *_default_steps(policy, critic, np.ptp(rewards) or 1.0, linear_steps),
             radius=None,
             shared_features=policy == critic,
         )
 
 
-def _default_steps(policy: Any, critic: Any, reward_range: float) -> tuple[float, float]:
+def _default_steps(
+    policy: Any, critic: Any, reward_range: float, linear_steps: tuple[float, float]
+) -> tuple[float, float]:
     for_policy, for_critic = (
-        NETWORK_STEPS if isinstance(model, nn.Module) else LINEAR_STEPS
+        NETWORK_STEPS if isinstance(model, nn.Module) else linear_steps
         for model in (policy, critic)
     )
     return for_policy[0] / reward_range, for_critic[1]

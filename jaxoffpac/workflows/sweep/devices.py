@@ -89,4 +89,6 @@ def agree(*values: float) -> list[float]:
 def _put(leaf: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
     array = np.asarray(leaf)
     array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), lambda at: array[at])
+    return jax.make_array_from_callback(
+        array.shape, NamedSharding(mesh, spec), lambda at: array[at]
+    )

@@ -24,7 +24,8 @@ class Group:
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
         self.step, self._blocks = 0, 1
-        self.initial, self.diverged = devices.fetch(self._record()[0][:2], self.size)
+        self._latest, _ = self._record()
+        self.initial, self.diverged = devices.fetch(self._latest[:2], self.size)
         self.curves = {
             name: np.full((self.size, len(schedule)), np.nan, total.dtype)
             for name, total in (self.carry.totals | self.initial).items()
@@ -46,21 +47,21 @@ class Group:
         arguments = self.carry, Clock.at(self.step), np.int32(blocks)
         self.carry = jax.block_until_ready(loop.advance(layout, self.job, self.runs, *arguments))
         (seconds,) = devices.agree(time.perf_counter() - began)
-        self.step += blocks * layout.block
+        self.step, self._latest = self.step + blocks * layout.block, None
         fitting = min(blocks * CHUNK_SECONDS / max(seconds, 1e-6), MAX_CHUNK_STEPS / layout.block)
         self._blocks = max(int(fitting), 1)
         if self.step == self.schedule[index]:
             steps = self.step - (self.schedule[index - 1] if index else 0)
             totals = devices.fetch(self.carry.totals, self.size)
-            record, self.carry = self._record()
-            measures, diverged = devices.fetch(record[:2], self.size)
+            self._latest, self.carry = self._record()
+            measures, diverged = devices.fetch(self._latest[:2], self.size)
             self.diverged |= diverged
             for name, curve in self.curves.items():
                 curve[:, index] = measures[name] if name in measures else totals[name] / steps
 
     def outcome(self, with_state: bool) -> dict[str, Any]:
         """What a result keeps of these runs, stacked along the first axis."""
-        record, _ = self._record()
+        record = self._latest or self._record()[0]
         final = {"params": record.params, "probs": record.probs}
         final["state"] = self.carry.state if with_state else None
         found = {"curves": self.curves, "initial": self.initial, "diverged": self.diverged}
@@ -87,6 +88,7 @@ class Group:
         leaves, structure = jax.tree.flatten(self.carry)
         self.carry = structure.unflatten([restored(*entry) for entry in enumerate(leaves)])
         self.step, self.diverged = int(snapshot["step"]), snapshot["diverged"].copy()
+        self._latest = None
         for name, curve in self.curves.items():
             if (saved := snapshot.get(f"curve-{name}")) is not None:
                 curve[:, : saved.shape[1]] = saved

@@ -10,7 +10,8 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.loop import Job, Layout
 from jaxoffpac.workflows.sweep import devices
 
-CPU_CACHE_BYTES = 2**20
+# Twice a core's cache, since a step never has all its scratch in use at once.
+CPU_CACHE_BYTES = 2**21
 CPU_MAX_TILE = 256
 MAX_BLOCK = 256
 MEASURE_BYTES = 2**27
@@ -54,7 +55,7 @@ def make_plan(
     tile = _even_share(per_device, cached) if cpu else per_device
 
     noise = 4 * tile * max(job.algorithm.noise_size(job.source), 1)
-    longest = np.clip((CPU_CACHE_BYTES // 4 if cpu else spare // 16) // noise, 1, MAX_BLOCK)
+    longest = np.clip((CPU_CACHE_BYTES // 8 if cpu else spare // 16) // noise, 1, MAX_BLOCK)
     period = math.gcd(*schedule)
     block = max(size for size in range(1, int(longest) + 1) if period % size == 0)
 

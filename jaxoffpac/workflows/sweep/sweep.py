@@ -42,7 +42,7 @@ def sweep(
     steps: int | None = None,
     grid: Mapping[str, Any] | None = None,
     record_every: int | Iterable[int] | None = None,
-    evaluate: FiniteMDP | None = None,
+    evaluate: FiniteMDP | bool = True,
     measure: Callable[[Any, Any, Any], Info] | None = None,
     checkpoint: str | Path | None = None,
     checkpoint_every: float = 60.0,
@@ -58,7 +58,8 @@ def sweep(
         steps: Steps per run; by default the algorithm's `default_steps`.
         grid: Values for any numeric settings, and for `gamma`.
         record_every: Steps between records, or the steps to record. By default 40 records.
-        evaluate: The MDP for exact curves, where `problem` is data drawn from one.
+        evaluate: Whether to record a `FiniteMDP`'s exact curves, which cost a linear solve per
+            run and record. Where `problem` is data drawn from an MDP, that MDP.
         measure: Further curves: a function of (algorithm, state, source) to named numbers.
         checkpoint: A folder to save progress in. The same call resumes from it, and a call
             with more `steps` carries on.
@@ -104,9 +105,9 @@ def sweep(
     return result
 
 
-def _exact(problem: Any, evaluate: FiniteMDP | None) -> Exact | None:
-    if evaluate is None:
-        return Exact.build(problem) if isinstance(problem, FiniteMDP) else None
+def _exact(problem: Any, evaluate: FiniteMDP | bool) -> Exact | None:
+    if isinstance(evaluate, bool):
+        return Exact.build(problem) if evaluate and isinstance(problem, FiniteMDP) else None
     if not isinstance(evaluate, FiniteMDP) or evaluate.shape != problem.shape:
         raise InputError(f"evaluate must be a FiniteMDP of the problem's shape, {problem.shape}.")
     return Exact.build(evaluate)

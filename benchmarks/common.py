@@ -1,4 +1,4 @@
-"""What the benchmarks on logs share."""
+"""What the benchmarks share."""
 
 import json
 from pathlib import Path

@@ -1,0 +1,32 @@
+"""Hints that change how XLA fuses a step on a CPU, and never what it computes.
+
+Left alone, XLA repeats a computation inside every consumer, one scalar at a time if the consumer
+is a gather or a reshape. Accelerators get no hints, since each would cost a kernel launch.
+"""
+
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
+
+CPU_OPTIONS = {
+    # This pass would drop the barriers of `stored` before they could stop a fusion.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # XLA's helper library is quick at matrix products and slow at small reductions.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def stored(arrays: Any) -> Any:
+    """`arrays`, computed once and written to memory."""
+    return jax.lax.optimization_barrier(arrays) if jax.default_backend() == "cpu" else arrays
+
+
+def transposed(matrix: Array) -> Array:
+    """`matrix.T`, moved in memory, so that whatever reads it walks along its rows."""
+    if jax.default_backend() != "cpu":
+        return matrix.T
+    by_rows = Layout(major_to_minor=(0, 1))
+    return with_layout_constraint(with_layout_constraint(matrix, by_rows).T, by_rows)
