@@ -24,7 +24,7 @@ TITLES = {"two_timescale": "Two time-scale", "dr_offpac": "DR-Off-PAC"}
 USUAL_SEEDS = {"two_timescale": 1_024, "dr_offpac": 256}
 SEEDS = 1, 32, 1_024, 16_384
 SMALL, LARGE, THOUSAND_PAIRS = (64, 16), (640, 160), (250, 16)
-# The headline ratios are medians over rounds that take turns, since a shared machine's speed drifts.
+# The headline ratios are medians over alternating rounds, since a shared machine's speed drifts.
 ROUNDS = 3
 
 

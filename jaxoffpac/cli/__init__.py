@@ -46,7 +46,7 @@ def _dispatch(name: str, flags: list[str]) -> None:
         command = importlib.import_module(f"{__name__}.{name}")
         # A command whose flags depend on one another builds its function with `runner`.
         run = command.runner(flags) if hasattr(command, "runner") else command.run
-        config = (tyro.conf.OmitArgPrefixes, tyro.conf.SuppressFixed)
+        config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
         tyro.cli(run, args=flags, prog=f"jaxoffpac {name}", config=config)
     else:
         raise InputError(f"Unknown command '{name}'. Choose from {', '.join(COMMANDS)}.")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import tyro
@@ -32,11 +32,16 @@ ALGORITHMS: dict[str, Algorithm] = {
     "two-timescale": TwoTimescale(),
     "decoupled": Decoupled(),
 }
+# Models, and the settings that only concern them, are given in Python.
+MODELS = "policy", "critic", "q", "ratio", "grad_q", "grad_ratio"
+FOR_MODELS = "behaviour_share", "target_step", "ratio_clip", "action_std"
+FLAG_TYPES: dict[str, Any] = dict.fromkeys((*MODELS, *FOR_MODELS), tyro.conf.Suppress[Any])
+FLAG_TYPES["optimizer"] = Literal["adam", "sgd"]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    problem: tyro.conf.Positional[str] = "baird"
+    problem: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="[PROBLEM]")] = "baird"
     """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
     .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For two-timescale,
     gymnax:ID names a gymnax environment."""
@@ -78,12 +83,24 @@ def runner(flags: list[str]) -> Callable[..., None]:
     if name not in ALGORITHMS:
         raise InputError(f"Unknown algorithm '{name}'. Choose from {', '.join(ALGORITHMS)}.")
 
-    def run(sweep: Sweep, settings: Any = ALGORITHMS[name]) -> None:
-        """Train many seeds of an algorithm on a known problem."""
-        train(sweep, settings)
+    preset = ALGORITHMS[name]
+    flagged = _with_flags(type(preset))
 
-    run.__annotations__["settings"] = type(ALGORITHMS[name])
+    def run(sweep: Sweep, settings: Any = flagged(**vars(preset))) -> None:  # noqa: B008
+        """Train many seeds of an algorithm on a known problem."""
+        train(sweep, preset.replace(**vars(settings)))
+
+    run.__annotations__["settings"] = flagged
     return run
+
+
+def _with_flags(kind: type[Algorithm]) -> type[Algorithm]:
+    """A subclass whose settings have the types that a command line can offer."""
+    retyped = {name: FLAG_TYPES[name] for name in vars(kind()) if name in FLAG_TYPES}
+    defaults = {name: getattr(kind, name) for name in retyped}
+    return type(
+        kind.__name__, (kind,), {"__annotations__": retyped, "__doc__": kind.__doc__, **defaults}
+    )
 
 
 def train(options: Sweep, algorithm: Algorithm) -> None:

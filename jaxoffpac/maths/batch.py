@@ -12,7 +12,8 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.parts.fusion import stored
-from jaxoffpac.parts.sampling import add_at, choose, take
+from jaxoffpac.parts.lookups import look_up, tally
+from jaxoffpac.parts.sampling import choose, take
 
 
 class Batch(struct.PyTreeNode):
@@ -53,20 +54,19 @@ class Batch(struct.PyTreeNode):
 
     def at_pairs(self, table: Array) -> Array:
         """(N,): f(s, a)."""
-        return take(table.ravel(), self.pairs)
+        return look_up(table.ravel(), self.pairs)
 
     def ahead(self, table: Array) -> Array:
         """(N,): g fbar(s')."""
-        return self.discounts * take(self._averaged(table), self.successors)
+        return self.discounts * look_up(self._averaged(table), self.successors)
 
     def at_starts(self, table: Array) -> Array:
         """c E[fbar(s0)]."""
-        return jnp.sum(self.start_weights * take(self._averaged(table), self.starts))
+        return jnp.sum(self.start_weights * look_up(self._averaged(table), self.starts))
 
     def spread(self, values: Array | float) -> Array:
         """The table whose inner product with any f is E[values f(s, a)]."""
-        zeros = jnp.zeros(self.probs.size)
-        return add_at(zeros, self.pairs, self.weights * values).reshape(self.probs.shape)
+        return tally(self.probs.size, self.pairs, self.weights * values).reshape(self.probs.shape)
 
     def arrivals(self, ratio: Array) -> Array:
         """The table whose inner product with any f is E[rho g fbar(s')]."""
@@ -82,8 +82,8 @@ class Batch(struct.PyTreeNode):
 
     def _enter(self, places: Array, mass: Array) -> Array:
         states, actions = self.probs.shape
-        zeros = jnp.zeros(states * actions if self.sampled else states)
-        return self._action_weights() * add_at(zeros, places, mass).reshape(states, -1)
+        size = states * actions if self.sampled else states
+        return self._action_weights() * tally(size, places, mass).reshape(states, -1)
 
     def _action_weights(self) -> Array:
         if not self.sampled:

@@ -67,8 +67,7 @@ def visitation(mdp: FiniteMDP, probs: ArrayLike) -> Array:
 
 def ratio(mdp: FiniteMDP, probs: ArrayLike) -> Array:
     """rho = nu / d, (S, A); 0 where there are no data."""
-    seen = mdp.data > 0
-    return seen * visitation(mdp, probs) / jnp.where(seen, mdp.data, 1)
+    return visitation(mdp, probs) / jnp.where(mdp.data > 0, mdp.data, jnp.inf)
 
 
 def derivative(

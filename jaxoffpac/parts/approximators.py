@@ -31,7 +31,7 @@ class Table(struct.PyTreeNode):
 
     def constant(self, level: Array | float) -> Array:
         """The parameters that come closest to `level` everywhere."""
-        return level * (self.scale > 0) / jnp.where(self.scale > 0, self.scale, 1)
+        return level / jnp.where(self.scale > 0, self.scale, jnp.inf)
 
     def apply(self, params: Array) -> Array:
         return params * self.scale

@@ -11,8 +11,9 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
 CPU_OPTIONS = {
-    # This pass would drop the barriers of `stored` before they could stop a fusion.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The first pass would drop the barriers of `stored` before they could stop a fusion. The second
+    # splits small loops among threads, while the cores are busy with runs of their own.
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
     # XLA's helper library is quick at matrix products and slow at small reductions.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,

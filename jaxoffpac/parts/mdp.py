@@ -73,11 +73,11 @@ class FiniteMDP(struct.PyTreeNode):
         rewards = checks.numbers("rewards", rewards, pairs, transitions.shape)
         rewards = np.broadcast_to(rewards.reshape(*pairs, -1), transitions.shape)
         terminal = np.zeros(num_states) if terminal is None else terminal
-        terminal = checks.indices("terminal", terminal, num_states, 2) == 1
-        if terminal.all():
+        ends = checks.indices("terminal", terminal, num_states, 2) == 1
+        if ends.all():
             raise InputError("terminal marks every state.")
-        transitions[terminal] = 0
-        transitions[terminal, :, terminal] = 1
+        transitions[ends] = 0
+        transitions[ends, :, ends] = 1
         transitions = checks.distributions(
             "transitions", transitions, " The axes are (state, action, next state)."
         )
@@ -87,11 +87,11 @@ class FiniteMDP(struct.PyTreeNode):
             actions,
             transitions[outcomes],
             next_states,
-            np.where(terminal[states], 0, rewards[outcomes]),
-            terminal[next_states],
+            np.where(ends[states], 0, rewards[outcomes]),
+            ends[next_states],
             initial=checks.numbers("initial", initial, (num_states,)),
             data=checks.weights(
-                "data", np.broadcast_to(~terminal[:, None], pairs) if data is None else data, pairs
+                "data", np.broadcast_to(~ends[:, None], pairs) if data is None else data, pairs
             ),
             gamma=gamma,
         )

@@ -40,8 +40,8 @@ class Softmax(struct.PyTreeNode):
         if initial is not None:
             initial = checks.numbers("initial_policy", initial, allowed.shape)
             start *= checks.non_negative("initial_policy", initial)
-        if not start.any(1).all():
-            state = checks.first_index(~start.any(1))
+        if (stuck := start.sum(1) == 0).any():
+            state = checks.first_index(stuck)
             raise InputError(f"initial_policy{state} takes no action that is allowed and has data.")
         start /= start.sum(1, keepdims=True)
         fixed = start * (False if pinned is None else pinned)
@@ -54,7 +54,7 @@ class Softmax(struct.PyTreeNode):
 
     def probs(self, params: Any) -> Array:
         """(S, A)."""
-        return self.fixed + self.free_mass * jax.nn.softmax(self._logits(params))
+        return jax.nn.softmax(self._logits(params)) * self.free_mass + self.fixed
 
     def divergence(self, params: Any) -> Array:
         """(S,): the KL divergence of the policy from the initial one."""

@@ -1,6 +1,6 @@
 """A weighted set of transitions: what DR-Off-PAC learns from."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from flax import struct
@@ -59,9 +59,10 @@ class Transitions(struct.PyTreeNode):
         first state of each episode. `shape` is (states, actions); by default it is that of
         `allowed`, or the smallest that holds the data.
         """
+        mask: Any = None
         if allowed is not None:
-            allowed = checks.numbers("allowed", allowed, shape or ("S", "A")) != 0
-            shape = allowed.shape[0], allowed.shape[1]
+            mask = checks.numbers("allowed", allowed, shape or ("S", "A")) != 0
+            shape = mask.shape
         state_limit, action_limit = shape or (None, None)
         states = checks.indices("states", states, "N", state_limit)
         count = len(states)
@@ -75,10 +76,10 @@ class Transitions(struct.PyTreeNode):
                 f"{num_states:,} states by {num_actions:,} actions is past the limit of "
                 f"{MAX_PAIRS:,} pairs. Number states and actions from 0, without gaps."
             )
-        if allowed is None:
-            allowed = np.ones((num_states, num_actions), bool)
-        elif not allowed.any(1).all():
-            raise InputError(f"allowed{checks.first_index(~allowed.any(1))} permits no action.")
+        if mask is None:
+            mask = np.ones((num_states, num_actions), bool)
+        elif not mask.any(1).all():
+            raise InputError(f"allowed{checks.first_index(~mask.any(1))} permits no action.")
         terminated = np.zeros(count) if terminated is None else terminated
         return cls(
             states=states,
@@ -90,7 +91,7 @@ class Transitions(struct.PyTreeNode):
                 "weights", np.ones(count) if weights is None else weights, (count,)
             ),
             initial=np.bincount(starts, minlength=num_states) / len(starts),
-            allowed=allowed,
+            allowed=mask,
             gamma=checks.discount(gamma),
         )
 

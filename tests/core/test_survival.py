@@ -79,7 +79,7 @@ def test_ctrl_c_keeps_what_was_finished(tmp_path, straight):
 
 
 def test_groups_resume_too(tmp_path, straight):
-    survivor.run(tmp_path, steps=200, memory=1.2e-5)
+    survivor.run(tmp_path, steps=200, memory=1e-5)
     assert len(list(tmp_path.glob("group-*"))) > 1
     assert_allclose(survivor.arrays(survivor.run(tmp_path)), survivor.arrays(straight), atol=1e-4)
 

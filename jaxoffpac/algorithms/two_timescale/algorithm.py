@@ -44,7 +44,8 @@ class TwoTimescale(Algorithm):
 
     actor_step: float | None = number(None)
     """c_alpha in alpha_t = c_alpha / (1 + t)^sigma. Default, over the range of the rewards:
-    16, or 128 for an `Environment`'s discrete actions, or 8 for a network."""
+    16 on a finite problem; 128 for an `Environment`'s discrete actions and 4 for continuous ones;
+    8 for a network."""
     critic_step: float | None = number(None)
     """c_beta in beta_t = c_beta / (1 + t)^nu. Default: 1, or 0.01 for a network."""
     rate_step: float = number(1.0)
@@ -53,6 +54,9 @@ class TwoTimescale(Algorithm):
     """The actor's exponent."""
     nu: float = number(0.4)
     """The critics' exponent. The theory needs 0 < nu < sigma < 1."""
+    actor_delay: float | None = number(None)
+    """Added to t in alpha_t, to skip its largest values. Default: 0 as in the paper, but 10,000 on
+    an `Environment`, where the first steps would saturate the policy."""
     radius: float | None = number(None)
     """R, the critic's projection radius. The default holds the critic's fixed point."""
     policy: Any = static(None)
@@ -79,7 +83,7 @@ class TwoTimescale(Algorithm):
 
     def init(self, key: Array, source: Source) -> State:
         policy_key, critic_key, start_key = jax.random.split(key, 3)
-        position = source.world.begin(start_key)
+        position: Any = source.world.begin(start_key)
         return State(
             source.policy.model.init(policy_key),
             source.critic.init(critic_key),
@@ -101,21 +105,25 @@ class TwoTimescale(Algorithm):
         reward, successor, position, ended = world.move(position, action, world_words)
         there = critic.encode(successor)
         delta = reward - eta + critic.apply(omega, there)[0] - critic.apply(omega, here)[0]
+        following, excess = critic.encode(world.observe(position)), reward - eta
+        if isinstance(world, World):
+            # Zero except at a time limit, whose restart must not count towards the average reward.
+            excess += critic.apply(omega, there)[0] - critic.apply(omega, following)[0]
         # Otherwise one update would read the other's table late, and force a copy of it.
-        delta, score = stored((delta, score))
+        delta, score, excess = stored((delta, score, excess))
 
-        slow, fast = (1 + noise.step) ** -self.sigma, (1 + noise.step) ** -self.nu
-        alpha, beta, radius = (
+        alpha, beta, delay, radius = (
             getattr(source if getattr(self, name) is None else self, name)
-            for name in ("actor_step", "critic_step", "radius")
+            for name in ("actor_step", "critic_step", "actor_delay", "radius")
         )
+        slow, fast = (1 + delay + noise.step) ** -self.sigma, (1 + noise.step) ** -self.nu
         omega = critic.ascend(omega, here, (beta * fast * delta)[None])
         state = State(
             actor.ascend(theta, view, (alpha * slow * delta)[None] * score),
             omega if radius is None else project(omega, radius, lanes=eta.ndim),
-            eta + self.rate_step * fast * (reward - eta),
+            eta + self.rate_step * fast * excess,
             position,
-            critic.encode(world.observe(position)),
+            following,
         )
         observed = {"reward": reward, "episode_ends": ended} if isinstance(world, World) else {}
         return state, {"estimate": eta} | observed

@@ -21,9 +21,11 @@ from jaxoffpac.parts.state_models import state_model
 LINEAR_STEPS = 16.0, 1.0
 NETWORK_STEPS = 8.0, 0.01
 # In a real-valued state one discrete action changes the value little, so its signal is weak.
-FINE_ACTION_STEPS = 128.0, 1.0
+# A Gaussian's score, on the other hand, grows as it narrows.
+ENVIRONMENT_STEPS = {Categorical: (128.0, 1.0), Gaussian: (4.0, 1.0)}
 # Differential values are at most the rewards' range times the steps needed to mix.
 LONGEST_MIXING = 1e4
+ENVIRONMENT_DELAY = 1e4
 MAX_TILED_INPUTS = 4
 # A policy that has learned goes well beyond where random actions do.
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
@@ -38,6 +40,7 @@ class Source(struct.PyTreeNode):
     mean_reward: float
     actor_step: float
     critic_step: float
+    actor_delay: float
     radius: float | None
     shared_features: bool = struct.field(pytree_node=False)
 
@@ -45,7 +48,8 @@ class Source(struct.PyTreeNode):
     def of_mdp(cls, mdp: FiniteMDP, policy: Any, critic: Any) -> Self:
         mdp.check_recurrent()
         (states, actions), features = mdp.shape, mdp.features
-        seen_by_policy = features.state if features.policy is None else features.policy
+        seen_by_critic: Any = features.state
+        seen_by_policy: Any = seen_by_critic if features.policy is None else features.policy
         softmax = Softmax.build(
             state_model(seen_by_policy, states, actions, policy),
             np.ones(mdp.shape, bool),
@@ -55,12 +59,13 @@ class Source(struct.PyTreeNode):
         return cls(
             Simulator.build(mdp),
             softmax,
-            state_model(features.state, states, 1, critic),
+            state_model(seen_by_critic, states, 1, critic),
             None if mdp.initial_policy is None else softmax.offsets,
-            mdp.probabilities @ mdp.rewards / (states * actions),
+            float(mdp.probabilities @ mdp.rewards) / (states * actions),
             *_default_steps(policy, critic, reward_range, LINEAR_STEPS),
+            actor_delay=0.0,
             radius=LONGEST_MIXING * reward_range * np.sqrt(states) if critic is None else None,
-            shared_features=policy == critic and np.array_equal(seen_by_policy, features.state),
+            shared_features=policy == critic and np.array_equal(seen_by_policy, seen_by_critic),
         )
 
     @classmethod
@@ -72,7 +77,6 @@ class Source(struct.PyTreeNode):
         policy, critic = (default if chosen is None else chosen for chosen in (policy, critic))
         actions = environment.actions
         head = Gaussian.between(*actions) if isinstance(actions, tuple) else Categorical(actions)
-        linear_steps = LINEAR_STEPS if isinstance(head, Gaussian) else FINE_ACTION_STEPS
         actor = ObservedPolicy.build(policy, head, world.scaling)
         return cls(
             world,
@@ -80,7 +84,8 @@ class Source(struct.PyTreeNode):
             observation_model(critic, actor.model.scaling, 1),
             None,
             rewards.mean(),
-            *_default_steps(policy, critic, np.ptp(rewards) or 1.0, linear_steps),
+            *_default_steps(policy, critic, np.ptp(rewards) or 1.0, ENVIRONMENT_STEPS[type(head)]),
+            actor_delay=ENVIRONMENT_DELAY,
             radius=None,
             shared_features=policy == critic,
         )

@@ -106,7 +106,7 @@ def _plain(value: Any) -> Any:
 def _whole(name: str, value: Any, high: int) -> int:
     if not (isinstance(value, numbers.Real) and 1 <= float(value) <= high and value % 1 == 0):
         raise InputError(f"{name} is {value!r}; expected a whole number from 1 to {high:,}.")
-    return math.floor(value)
+    return int(float(value))
 
 
 def _seeds(seeds: int | Iterable[int]) -> np.ndarray:

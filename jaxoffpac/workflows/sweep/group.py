@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -24,7 +25,11 @@ class Group:
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
         self.step, self._blocks = 0, 1
-        self._latest, _ = self._record()
+        with ThreadPoolExecutor(1) as pool:
+            # An empty chunk compiles the loop, on another core, while the first record compiles.
+            if jax.process_count() == 1:
+                pool.submit(self._chunk, 0)
+            self._latest, _ = self._record()
         self.initial, self.diverged = devices.fetch(self._latest[:2], self.size)
         self.curves = {
             name: np.full((self.size, len(schedule)), np.nan, total.dtype)
@@ -44,8 +49,7 @@ class Group:
         layout, index = self.plan.layout, self.recorded
         blocks = min(self._blocks, (self.schedule[index] - self.step) // layout.block)
         began = time.perf_counter()
-        arguments = self.carry, Clock.at(self.step), np.int32(blocks)
-        self.carry = jax.block_until_ready(loop.advance(layout, self.job, self.runs, *arguments))
+        self.carry = jax.block_until_ready(self._chunk(blocks))
         (seconds,) = devices.agree(time.perf_counter() - began)
         self.step, self._latest = self.step + blocks * layout.block, None
         fitting = min(blocks * CHUNK_SECONDS / max(seconds, 1e-6), MAX_CHUNK_STEPS / layout.block)
@@ -92,6 +96,10 @@ class Group:
         for name, curve in self.curves.items():
             if (saved := snapshot.get(f"curve-{name}")) is not None:
                 curve[:, : saved.shape[1]] = saved
+
+    def _chunk(self, blocks: int) -> loop.Carry:
+        arguments = self.carry, Clock.at(self.step), np.int32(blocks)
+        return loop.advance(self.plan.layout, self.job, self.runs, *arguments)
 
     def _record(self) -> tuple[loop.Record, loop.Carry]:
         return loop.record(self.plan.layout, self.job, self.runs, self.carry)
