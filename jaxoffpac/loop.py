@@ -5,7 +5,6 @@ device takes its share in tiles: `vmap` within a tile, one tile after another. O
 small enough to stay in cache for thousands of steps.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info
-from jaxoffpac.parts.fusion import CPU_OPTIONS
+from jaxoffpac.parts.fusion import COMPILE_FAST, RUN_FAST, jit_with
 from jaxoffpac.parts.noise import Clock, Noise, draw_noise
 from jaxoffpac.parts.policies import Softmax
 
@@ -75,25 +74,7 @@ class Layout(NamedTuple):
     """Whether a whole tile's evaluations fit in memory at once."""
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` with a static `Layout` as the first argument, and options that suit its devices."""
-    tuned = jax.jit(function, static_argnums=0, compiler_options=CPU_OPTIONS)
-    plain, refused = jax.jit(function, static_argnums=0), set[Layout]()
-
-    @functools.wraps(function)
-    def call(layout: Layout, *arguments: Any) -> Any:
-        if layout.mesh.devices.flat[0].platform == "cpu" and layout not in refused:
-            try:
-                return tuned(layout, *arguments)
-            except jax.errors.JaxRuntimeError:
-                # XLA refuses the options for the smallest loops, and may drop one in any release.
-                refused.add(layout)
-        return plain(layout, *arguments)
-
-    return call
-
-
-@_compiled
+@jit_with(COMPILE_FAST)
 def start(layout: Layout, job: Job, runs: Run) -> Carry:
     """Every run's state before its first step."""
 
@@ -110,7 +91,7 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
     return _over_runs(layout.mesh, layout.tile, start_one, job, runs)
 
 
-@_compiled
+@jit_with(RUN_FAST)
 def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blocks: Any) -> Carry:
     """`blocks` blocks of steps, from step `clock`. Their number is data, so it compiles once."""
 
@@ -128,7 +109,7 @@ def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blo
     return _over_runs(layout.mesh, layout.tile, advance_one, (job, clock, blocks), runs, carry)
 
 
-@_compiled
+@jit_with(COMPILE_FAST)
 def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, Carry]:
     """Evaluate every run's policy, and start its totals afresh."""
 

@@ -1,16 +1,18 @@
-"""Hints that change how XLA fuses a step on a CPU, and never what it computes.
+"""Hints that change how XLA compiles a program for a CPU, and never what it computes.
 
 Left alone, XLA repeats a computation inside every consumer, one scalar at a time if the consumer
 is a gather or a reshape. Accelerators get no hints, since each would cost a kernel launch.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
-CPU_OPTIONS = {
+RUN_FAST = {
     # The first pass would drop the barriers of `stored` before they could stop a fusion. The second
     # splits small loops among threads, while the cores are busy with runs of their own.
     "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
@@ -18,6 +20,30 @@ CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
+# For programs that run a few times, whose compilation takes longer than they do.
+COMPILE_FAST = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+
+
+def jit_with(cpu_options: dict[str, Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jit` with a static first argument, and with `cpu_options` where XLA accepts them."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        tuned = jax.jit(function, static_argnums=0, compiler_options=cpu_options)
+        plain, refused = jax.jit(function, static_argnums=0), set()
+
+        @functools.wraps(function)
+        def call(static: Any, *arguments: Any) -> Any:
+            if jax.default_backend() == "cpu" and static not in refused:
+                try:
+                    return tuned(static, *arguments)
+                except jax.errors.JaxRuntimeError:
+                    # XLA refuses some options for the smallest loops, and may drop any of them.
+                    refused.add(static)
+            return plain(static, *arguments)
+
+        return call
+
+    return decorate
 
 
 def stored(arrays: Any) -> Any:

@@ -1,6 +1,5 @@
 """Exact learning curves for the policies of a sweep on a finite MDP."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from flax import struct
 from jaxoffpac.algorithms.base import Algorithm, Info
 from jaxoffpac.maths import average_reward, oracles
 from jaxoffpac.parts.features import Features
+from jaxoffpac.parts.fusion import COMPILE_FAST, jit_with
 from jaxoffpac.parts.mdp import FiniteMDP
 
 
@@ -46,6 +46,6 @@ class Exact(struct.PyTreeNode):
         return np.reshape(best, gammas.shape)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_with(COMPILE_FAST)
 def _optimal(per_step: bool, mdp: FiniteMDP) -> jax.Array:
     return average_reward.optimal_reward_rate(mdp) if per_step else oracles.optimal_return(mdp)
