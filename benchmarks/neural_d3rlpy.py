@@ -2,7 +2,7 @@
 
     python benchmarks/neural_d3rlpy.py PYTHON_OF_AN_ENVIRONMENT_WITH_D3RLPY
 
-Each algorithm tries three settings on a sixth log, and keeps the one with the best true return.
+Each algorithm tries four settings on a sixth log, and keeps the one with the best true return.
 """
 
 import json
@@ -19,9 +19,16 @@ from neural_logs import cartpole_log, sepsis, sepsis_log, survival
 
 SEEDS, TUNING_SEED = range(5), 5
 CASES = {"cartpole": (cartpole_log, 0.99), "icu_sepsis": (sepsis_log, 1.0)}
+PACES = [
+    {"learning_rate": 1e-3, "target_update_interval": 50},
+    {"learning_rate": 3e-4, "target_update_interval": 200},
+]
 SETTINGS = {
-    "CQL": [{"alpha": alpha} for alpha in (1.0, 0.3, 0.1)],
-    "BCQ": [{"action_flexibility": share} for share in (0.1, 0.3, 0.6)],
+    "CQL": [pace | {"alpha": alpha} for pace in PACES for alpha in (1.0, 0.3)],
+    # At its default of 0.5, beta flattens the imitator until it rules out no action.
+    "BCQ": [
+        pace | {"beta": 0.01, "action_flexibility": share} for pace in PACES for share in (0.1, 0.3)
+    ],
 }
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 STEPS, HIDDEN = 5_000, [64, 64]
-SHARED = {"learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 50}
+SHARED = {"batch_size": 128}
 CONFIGS = {"CQL": d3rlpy.algos.DiscreteCQLConfig, "BCQ": d3rlpy.algos.DiscreteBCQConfig}
 
 

@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info
-from jaxoffpac.parts.fusion import COMPILE_FAST, RUN_FAST, jit_with
+from jaxoffpac.parts.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
 from jaxoffpac.parts.noise import Clock, Noise, draw_noise
 from jaxoffpac.parts.policies import Softmax
 
@@ -74,7 +74,7 @@ class Layout(NamedTuple):
     """Whether a whole tile's evaluations fit in memory at once."""
 
 
-@jit_with(COMPILE_FAST)
+@jit_with(RUN_ONCE)
 def start(layout: Layout, job: Job, runs: Run) -> Carry:
     """Every run's state before its first step."""
 

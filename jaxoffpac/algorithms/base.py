@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.parts.noise import Noise
@@ -75,7 +76,7 @@ class Algorithm(struct.PyTreeNode):
     def diverged(self, state: Any, source: Any) -> Array:
         """Whether the run has blown up."""
         floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
-        return ~jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in floats]))
+        return ~jnp.isfinite(ravel_pytree(floats)[0]).all()
 
     def state_bytes(self, source: Any) -> int:
         """The size of one run's state, found without compiling."""

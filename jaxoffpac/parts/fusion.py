@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
@@ -22,6 +23,7 @@ RUN_FAST = {
 }
 # For programs that run a few times, whose compilation takes longer than they do.
 COMPILE_FAST = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+RUN_ONCE = COMPILE_FAST | {"xla_backend_optimization_level": 0}
 
 
 def jit_with(cpu_options: dict[str, Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -53,7 +55,9 @@ def stored(arrays: Any) -> Any:
 
 def transposed(matrix: Array) -> Array:
     """`matrix.T`, moved in memory, so that whatever reads it walks along its rows."""
-    if jax.default_backend() != "cpu":
-        return matrix.T
     by_rows = Layout(major_to_minor=(0, 1))
-    return with_layout_constraint(with_layout_constraint(matrix, by_rows).T, by_rows)
+
+    def moved(matrix: Array) -> Array:
+        return with_layout_constraint(with_layout_constraint(matrix, by_rows).T, by_rows)
+
+    return jax.lax.platform_dependent(matrix, cpu=moved, default=jnp.transpose)

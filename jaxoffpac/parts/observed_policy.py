@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.parts.experience import Experience
+from jaxoffpac.parts.fusion import RUN_ONCE, jit_with
 from jaxoffpac.parts.heads import Head
 from jaxoffpac.parts.networks import ObservationModel, Scaling, apply_rows, observation_model
 from jaxoffpac.parts.sampling import take
@@ -35,7 +36,7 @@ class ObservedPolicy(struct.PyTreeNode):
     def build(cls, architecture: Any, head: Head, scaling: Scaling) -> Self:
         """A policy that is the same in every state."""
         model = observation_model(architecture, Scaling.identity(len(scaling.centre)), head.outputs)
-        return cls(model, head, scaling, jax.jit(type(model).init)(model, jax.random.key(0)))
+        return cls(model, head, scaling, _initial(0, model))
 
     def cloned(self, data: Experience) -> Self:
         """This policy, starting from a maximum-likelihood estimate of the one that was logged."""
@@ -58,6 +59,11 @@ class ObservedPolicy(struct.PyTreeNode):
 
 
 _apply_rows = jax.jit(apply_rows)
+
+
+@jit_with(RUN_ONCE)
+def _initial(seed: int, model: ObservationModel) -> Any:
+    return model.init(jax.random.key(seed))
 
 
 @functools.partial(jax.jit, static_argnums=1)

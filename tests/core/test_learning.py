@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import jaxoffpac as jo
 from tests.core.reference import random_mdp
 
+pytestmark = pytest.mark.optimised
+
 
 def gap(algorithm, problem, **options):
     result = jo.sweep(algorithm, problem, seeds=4, **options)

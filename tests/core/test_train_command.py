@@ -6,6 +6,8 @@ import pytest
 
 from jaxoffpac.cli import main
 
+pytestmark = pytest.mark.optimised
+
 
 def test_no_arguments_solve_baird(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

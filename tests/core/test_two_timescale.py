@@ -8,6 +8,8 @@ import jaxoffpac as jo
 from jaxoffpac.parts.noise import uniform
 from tests.core.reference import random_mdp
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("linear", [False, True])

@@ -12,6 +12,8 @@ from jaxoffpac.parts.logs.collecting import collect
 from jaxoffpac.workflows.evaluate import evaluate
 from jaxoffpac.workflows.improve import improve
 
+pytestmark = pytest.mark.optimised
+
 GARNET = problems.garnet(6, 3, 3, gamma=0.9)
 
 

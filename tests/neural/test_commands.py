@@ -13,6 +13,8 @@ import pytest
 import jaxoffpac as jo
 from jaxoffpac.cli import main
 
+pytestmark = pytest.mark.optimised
+
 EPISODES, LENGTH, GAMMA = 400, 5, 0.5
 COLUMNS = ["--features", "income", "dose", "--last-row", "truncated"]
 

@@ -11,6 +11,8 @@ import jaxoffpac as jo
 from jaxoffpac.cli import main
 from jaxoffpac.parts.environments import World
 
+pytestmark = pytest.mark.optimised
+
 WORDS = np.array([1, 2], np.uint32)
 
 

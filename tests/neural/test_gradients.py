@@ -10,6 +10,8 @@ from benchmarks import neural_exact as exact
 from jaxoffpac.parts.networks import Scaling
 from jaxoffpac.parts.observed_policy import ObservedPolicy
 
+pytestmark = pytest.mark.optimised
+
 ROWS = np.arange(8.0).reshape(4, 2)
 
 

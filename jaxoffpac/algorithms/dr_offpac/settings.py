@@ -81,7 +81,7 @@ class Settings(Algorithm):
     """The step by which the actor's and the networks' step sizes have fallen, linearly, to 0."""
     target_step: float = number(0.03, high=1)
     """The share by which a value network's target moves towards it at each step."""
-    ratio_clip: float = number(3.0, low=1)
+    ratio_clip: float = number(10.0, low=1)
     """A ratio network stays between this and its inverse."""
     action_std: float | None = static(None)
     """A Gaussian policy's standard deviation, in standardised units. By default it is learned."""

@@ -16,6 +16,9 @@ from jaxoffpac.parts.networks import MLP
 from jaxoffpac.parts.observed_policy import ObservedPolicy
 from jaxoffpac.workflows.sweep import sweep
 
+# Tighter than the default, so that a few rows of a finite log cannot carry the gradient.
+RATIO_CLIP = 3.0
+
 
 def needs_networks(log: Log) -> bool:
     """Whether no table can hold the policy, or features are given and no mask needs one."""
@@ -59,6 +62,7 @@ def train(
         critic_step=settings.critic_step,
         kl_penalty=penalty,
         anneal=settings.steps,
+        ratio_clip=RATIO_CLIP,
         **dict.fromkeys(("policy", "q", "ratio", "grad_q", "grad_ratio"), network),
     )
     clone = algorithm.prepare(data).policy

@@ -20,9 +20,7 @@ from jaxoffpac.parts.networks import apply_rows
 from jaxoffpac.parts.noise import Clock, draw_noise
 from jaxoffpac.parts.observed_policy import ObservedPolicy
 
-FITTING = DROffPAC(
-    estimator="I", critic_step=0.003, behaviour_share=0.0, ratio_clip=10.0, target_step=0.1
-)
+FITTING = DROffPAC(estimator="I", critic_step=0.003, behaviour_share=0.0, target_step=0.1)
 FEWEST_STEPS = 1_500
 # With the target networks' lag, this makes two backups for each step of the horizon.
 STEPS_PER_HORIZON = 20
