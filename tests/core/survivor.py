@@ -23,7 +23,9 @@ def run(checkpoint=None, steps=400, **options):
 
 
 def arrays(result):
-    return np.concatenate([result.policy.values.ravel(), result.curves.to_array().values.ravel()])
+    return np.concatenate(
+        [result.policy.values.ravel(), result.curves.to_dataarray().values.ravel()]
+    )
 
 
 def signal_at(name, moment, count):

@@ -73,7 +73,7 @@ def test_ctrl_c_keeps_what_was_finished(tmp_path, straight):
     code, errors = finish(launch(tmp_path / "checkpoint", tmp_path / "out.npy", signal=interrupt))
     assert code == 0, errors
     curves = np.load(tmp_path / "out.npy")[straight.policy.size :]
-    assert_array_equal(curves, straight.curves.sel(step=[100, 200]).to_array().values.ravel())
+    assert_array_equal(curves, straight.curves.sel(step=[100, 200]).to_dataarray().values.ravel())
     resumed = survivor.run(tmp_path / "checkpoint")
     assert_array_equal(survivor.arrays(resumed), survivor.arrays(straight))
 

@@ -52,7 +52,8 @@ def read(tmp_path):
         (TEXT.replace(",", "\t"), {"name": "log.tsv"}),
         ("\ufeff" + TEXT.replace("\n", "\r\n"), {}),
         ("Exported on Monday\n" + TEXT + ",,,,,,\n", {}),
-        ("Title,,,,,,\n" + TEXT, {"skip_rows": 1}),
+        ("Title,,,,,,\n,,,,,,\nExported,Monday,,,,,\n" + TEXT, {}),
+        ("A,title,that,fills,its,whole,row\n" + TEXT, {"skip_rows": 1}),
         (TEXT.replace("next_state,terminated", "Next State,TERMINATED"), {}),
         (TEXT.replace(",", ", "), {}),
         (TEXT.replace("true", "1.0").replace("false", "0"), {}),
@@ -69,7 +70,7 @@ def test_forms_of_a_text_file(read, text, layout):
     ("text", "message"),
     [
         ("", "no rows"),
-        ("Title,,,,,,\n" + TEXT, "--skip-rows"),
+        ("Title,,that,fills,most,cells,\n" + TEXT, "--skip-rows"),
         (TEXT.replace("\nb", "\n  \nb"), "as many cells as the header"),
         (TEXT.replace("reward", "pay"), "no column 'reward'.*pay.*--reward"),
         (TEXT.replace("0.5", ""), "'reward', row 1 .* is empty.*--fill-reward"),

@@ -12,6 +12,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.parts.logs.labels import Label, from_cell
 
 MAX_ROWS = 20_000_000
+MAX_TITLE_ROWS = 20
 PARQUET_SUFFIXES = (".parquet", ".pq")
 RAGGED = " Check that every line has as many cells as the header, and the same line ending."
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
@@ -30,8 +31,8 @@ class Table:
         self._database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._database.execute("SET enable_progress_bar = false")
         try:
-            rows = self._open(source, encoding, skip_rows)
-            self.columns = [from_cell(name.strip()) for name in rows.columns]
+            names, rows = self._open(source, encoding, skip_rows)
+            self.columns = [from_cell(name.strip()) for name in names]
             places = range(len(self.columns))
             rows = rows.project(", ".join(f"#{place + 1} AS c{place}" for place in places))
             filled = " OR ".join(f"c{place} IS NOT NULL" for place in places)
@@ -165,11 +166,12 @@ class Table:
             raise self.fault(column, int(np.argmax(wrong)), "; expected a date like 2024-01-31.")
         return seconds
 
-    def _open(self, source: Any, encoding: str, skip_rows: int) -> Any:
+    def _open(self, source: Any, encoding: str, skip_rows: int) -> tuple[list[str], Any]:
         if not isinstance(source, str | Path):
             if not hasattr(source, "columns"):
                 raise InputError(f"Expected a path or a data frame, not {type(source).__name__}.")
-            return self._database.from_df(source)
+            rows = self._database.from_df(source)
+            return rows.columns, rows
         path = Path(source)
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
@@ -177,13 +179,15 @@ class Table:
             raise InputError(f"There are no rows in {path}.")
         pattern = glob.escape(str(path.absolute()))
         if path.suffix.lower() in PARQUET_SUFFIXES:
-            return self._database.read_parquet(pattern, hive_partitioning=False)
+            rows = self._database.read_parquet(pattern, hive_partitioning=False)
+            return rows.columns, rows
         skip = f", skip = {int(skip_rows)}" if skip_rows else ""
-        return self._database.sql(
+        rows = self._database.sql(
             f"""FROM read_csv(?, encoding = ?, header = true, all_varchar = true, quote = '"',
             comment = '', hive_partitioning = false{skip}) LIMIT ?""",
-            params=[pattern, encoding, MAX_ROWS + 1],
+            params=[pattern, encoding, MAX_ROWS + MAX_TITLE_ROWS + 1],
         )
+        return _below_title(rows)
 
     def _text(self, column: str) -> str:
         self.require([column])
@@ -194,6 +198,16 @@ class Table:
 
     def _fetch(self, query: str) -> dict[str, Any]:
         return self._database.execute(query).fetchnumpy()
+
+
+def _below_title(rows: Any) -> tuple[list[str], Any]:
+    """The header and its rows. A spreadsheet pads a title with cells, like a header's."""
+    unnamed = [re.fullmatch(f"column0*{place}", name) for place, name in enumerate(rows.columns)]
+    if unnamed.count(None) < len(unnamed) / 2:
+        for number, cells in enumerate(rows.limit(MAX_TITLE_ROWS).fetchall()):
+            if cells.count(None) < len(cells) / 2:
+                return [cell or "" for cell in cells], rows.limit(MAX_ROWS + 1, number + 1)
+    return rows.columns, rows
 
 
 def _folded(name: str) -> str:
