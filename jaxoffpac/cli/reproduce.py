@@ -21,8 +21,8 @@ def run(
 
     Args:
         name: The figure.
-        size: The default takes a minute or two. Large has more seeds and longer runs; tiny only
-            shows that the command works.
+        size: The default takes up to three minutes. Large has more seeds and longer runs; tiny
+            only shows that the command works.
         out: Default: a new folder under runs/.
         overwrite: Replace earlier results in --out.
     """

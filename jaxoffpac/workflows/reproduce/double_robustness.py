@@ -31,6 +31,8 @@ SWITCHED_ON = {
 HARMFUL_PAIRS = {"rho", "dQ"}, {"Q", "dRho"}, {"Q", "rho"}
 ERRORS = np.geomspace(1e-3, 1, 7)
 PATTERN_ERROR = 0.1
+# Below this, a gap on Baird is lost in the rounding of float32.
+ROUNDING = 1e-4
 
 
 def panels(size: Size) -> list[Panel]:
@@ -148,6 +150,6 @@ def _learning(title: str, variants: list[FiniteMDP], steps: int) -> Lines:
             sweep(algorithm, problem, seeds=[seed], steps=steps, progress=False)
             for seed, problem in enumerate(variants)
         ]
-        gaps = np.concatenate([curve(result, "gap") for result in results])
+        gaps = np.concatenate([curve(result, "gap") for result in results]).clip(ROUNDING)
         lines.append(Line(name, results[0].curves["step"].to_numpy(), resample(gaps)))
-    return Lines(title, "step", GAP, lines, scales=("linear", "log"))
+    return Lines(title, "step", f"{GAP}, down to {ROUNDING:g}", lines, scales=("linear", "log"))
