@@ -153,7 +153,7 @@ def test_a_bad_request_is_named_before_anything_compiles(monkeypatch, settings, 
 def test_forward_mode_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.delattr(loop, "start")
     with pytest.raises(jo.InputError, match=r"needs about .* GB.*Use mode='adjoint'"):
-        jo.sweep(jo.DROffPAC(mode="forward"), jo.problems.garnet(5_000, 100, 1))
+        jo.sweep(jo.DROffPAC(mode="forward"), jo.problems.garnet(500, 40, 1), memory=8)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
