@@ -25,7 +25,7 @@ USUAL_SEEDS = {"two_timescale": 1_024, "dr_offpac": 256}
 SEEDS = 1, 32, 1_024, 16_384
 SMALL, LARGE, THOUSAND_PAIRS = (64, 16), (640, 160), (250, 16)
 # The headline ratios are medians over alternating rounds, since a shared machine's speed drifts.
-ROUNDS = 3
+ROUNDS = 5
 
 
 def work(*job: Any) -> dict[str, float]:

@@ -49,7 +49,7 @@ def rate(train: tasks.Trainer) -> float:
     fixed, steps = seconds(train, SHORT), SHORT
     # A length's first call may compile, so only its second one counts.
     while (taken := min(seconds(train, steps), seconds(train, steps)) - fixed) < SECONDS / 2:
-        steps *= 16 if taken < SECONDS / 64 else 2
+        steps *= 16 if taken < SECONDS / 64 and fixed < SECONDS / 4 else 2
     seconds(train, 2 * steps)
     times = [(seconds(train, steps), seconds(train, 2 * steps)) for _ in range(REPEATS)]
     once, twice = np.median(times, 0)

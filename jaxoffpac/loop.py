@@ -17,10 +17,11 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info
 from jaxoffpac.parts.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
-from jaxoffpac.parts.noise import Clock, Noise, draw_noise
+from jaxoffpac.parts.noise import Clock, Noise, noise_at
 from jaxoffpac.parts.policies import Softmax
 
 RUN_AXIS = "runs"
+WORDS_DRAWN_ALONE = 64
 
 
 class Run(NamedTuple):
@@ -69,7 +70,7 @@ class Layout(NamedTuple):
     tile: int
     """Runs that step together."""
     block: int
-    """Steps whose noise is drawn together."""
+    """Steps whose info is summed, and whose noise may be drawn, together."""
     measure_together: bool
     """Whether a whole tile's evaluations fit in memory at once."""
 
@@ -81,8 +82,7 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
     def start_one(job: Job, run: Run) -> Carry:
         job = job.of(run)
         state = job.algorithm.init(jax.random.key(run.seed), job.source)
-        noise = draw_noise(run.seed, 1, job.algorithm.noise_size(job.source))
-        noise = jax.tree.map(lambda leaf: leaf[0], noise)
+        noise = noise_at(Clock.at(0), run.seed, job.algorithm.noise_size(job.source))
         stepped, info = jax.eval_shape(Job.step, job, state, noise)
         # Matching the step's types now spares a second compilation later.
         state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
@@ -97,12 +97,11 @@ def advance(layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blo
 
     def advance_one(shared: tuple[Job, Clock, Array], run: Run, carry: Carry) -> Carry:
         job, clock, blocks = shared
-        size = job.algorithm.noise_size(job.source)
         scan = _scan_in_lanes if job.algorithm.steps_in_lanes(job.source) else _scan
 
         def run_block(index: Array, carry: Carry) -> Carry:
-            noise = draw_noise(run.seed, layout.block, size, clock.plus(index * layout.block))
-            return scan(job, noise.step, run, noise.words, carry)
+            steps = clock.plus(index * layout.block + jnp.arange(layout.block))
+            return scan(job, steps, run, carry)
 
         return jax.lax.fori_loop(0, blocks, run_block, carry)
 
@@ -130,17 +129,19 @@ def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, C
     return found, carry._replace(totals=jax.tree.map(lambda total: total * 0, carry.totals))
 
 
-def _scan(job: Job, steps: Array, run: Run, words: Array, carry: Carry) -> Carry:
+def _scan(job: Job, steps: Clock, run: Run, carry: Carry) -> Carry:
     """One block of steps."""
-    job = job.of(run)
+    job, size = job.of(run), job.algorithm.noise_size(job.source)
+    # Noise drawn ahead has to be copied, which only pays if one step's is too little to vectorise.
+    ahead = size < WORDS_DRAWN_ALONE
 
-    def step(block: Carry, noise: Noise) -> tuple[Carry, None]:
-        state, info = job.step(block.state, noise)
+    def step(block: Carry, given: Any) -> tuple[Carry, None]:
+        state, info = job.step(block.state, given if ahead else noise_at(given, run.seed, size))
         return Carry(state, {name: block.totals[name] + info[name] for name in info}), None
 
     # Summing each block apart keeps the totals accurate over millions of steps.
     fresh = carry._replace(totals=jax.tree.map(jnp.zeros_like, carry.totals))
-    block, _ = jax.lax.scan(step, fresh, Noise(words, steps))
+    block, _ = jax.lax.scan(step, fresh, noise_at(steps, run.seed, size) if ahead else steps)
     return block._replace(totals=jax.tree.map(jnp.add, carry.totals, block.totals))
 
 
@@ -148,7 +149,7 @@ _scan_in_lanes = custom_vmap(_scan)
 
 
 @_scan_in_lanes.def_vmap
-def _(runs: int, batched: Any, job: Job, steps: Array, *each: Any) -> tuple[Carry, Any]:
+def _(runs: int, batched: Any, job: Job, steps: Clock, *each: Any) -> tuple[Carry, Any]:
     def runs_last(leaf: Array, batched: bool) -> Array:
         if batched:
             return jnp.moveaxis(leaf, 0, -1)

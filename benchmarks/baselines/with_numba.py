@@ -10,6 +10,8 @@ from baselines.task import BATCH, DR_OFFPAC, FLOW_STEP, TWO_TIMESCALE, Task, Tra
 inline = numba.njit(inline="always", fastmath=True, error_model="numpy")
 parallel = numba.njit(parallel=True, fastmath=True, error_model="numpy")
 
+UNROLLED = 16
+
 
 @inline
 def uniform(stream: int, counter: int) -> float:
@@ -47,6 +49,22 @@ def softmax_columns(table: np.ndarray, scratch: np.ndarray, rows: int, columns: 
     for a in range(rows):
         for j in range(columns):
             table[a, j] /= scratch[j]
+
+
+@inline
+def multiply(
+    weights: np.ndarray, features: np.ndarray, out: np.ndarray, size: int, columns: int
+) -> None:
+    """out = weights @ features. Sums of `UNROLLED` terms let the columns vectorise."""
+    out[:] = 0
+    for part in range(size // UNROLLED):
+        first = part * UNROLLED
+        for row in range(len(out)):
+            for column in range(columns):
+                total = f32(0)
+                for k in range(UNROLLED):
+                    total += weights[row, first + k] * features[first + k, column]
+                out[row, column] += total
 
 
 def streams(seeds: int) -> np.ndarray:
@@ -134,6 +152,7 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
     alpha = f32(DR_OFFPAC.actor_step / np.ptp(task.rewards))
     steps_of = np.array([DR_OFFPAC.critic_step, FLOW_STEP] * 2, f32)
     share = f32(1 / BATCH)
+    assert size % UNROLLED == 0
 
     @parallel
     def train(streams, steps, start, x, phi, cdf, successors, rewards):  # noqa: ANN001, ANN202
@@ -148,18 +167,8 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
             for t in range(steps):
                 for i in range(3 * BATCH):
                     draws[i] = uniform(streams[seed], 3 * BATCH * t + i)
-                for c in range(4):
-                    for p in range(pairs):
-                        total = f32(0)
-                        for k in range(size):
-                            total += theta[c, k] * x[k, p]
-                        tables[c, p] = total
-                for a in range(actions):
-                    for s in range(states):
-                        total = f32(0)
-                        for k in range(size):
-                            total += w[a, k] * phi[k, s]
-                        probs[a, s] = total
+                multiply(theta, x, tables, size, pairs)
+                multiply(w, phi, probs, size, states)
                 softmax_columns(probs, work, actions, states)
                 # The rows are Qbar, the inflow, Qbar_fix and the arrivals of rho_fix.
                 per_state[:], errors[:] = 0, 0

@@ -20,6 +20,8 @@ RUN_FAST = {
     # XLA's helper library is quick at matrix products and slow at small reductions.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
+    # Reusing buffers keeps a tile in cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 # For programs that run a few times, whose compilation takes longer than they do.
 COMPILE_FAST = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}

@@ -40,12 +40,18 @@ class Clock(NamedTuple):
         return Clock(self.high + (low < self.low).astype(jnp.uint32), low)
 
 
-def draw_noise(seed: ArrayLike, steps: int, size: int, start: int | Clock = 0) -> Noise:
+def draw_noise(seed: ArrayLike, steps: int, size: int, start: int = 0) -> Noise:
     """The noise of `steps` consecutive steps of one seed, stacked for `lax.scan`."""
-    start = start if isinstance(start, Clock) else Clock.at(start)
-    high, low = map(jnp.asarray, start.plus(jnp.arange(steps)))
-    key = jnp.asarray(seed, jnp.uint32), high[:, None] ^ STREAM
-    left, right = threefry(key, (low[:, None], jnp.arange(size, dtype=jnp.uint32)[None]))
+    return noise_at(Clock.at(start).plus(jnp.arange(steps)), seed, size)
+
+
+def noise_at(steps: Clock, seed: ArrayLike, size: int) -> Noise:
+    """The noise of any steps and seeds, with words of shape (*steps, size, *seeds)."""
+    (high, low), seed = map(jnp.asarray, steps), jnp.asarray(seed, jnp.uint32)
+    shape = (*low.shape, size, *seed.shape)
+    upper, lower = (jax.lax.broadcast_in_dim(x, shape, range(low.ndim)) for x in (high, low))
+    key = jnp.broadcast_to(seed, shape), upper ^ STREAM
+    left, right = threefry(key, (lower, jax.lax.broadcasted_iota(jnp.uint32, shape, low.ndim)))
     return Noise(left ^ right, high.astype(float) * 2.0**32 + low.astype(float))
 
 

@@ -66,7 +66,7 @@ class StateLinear(struct.PyTreeNode):
         return params + stored(direction)[:, None] * features[None]
 
     def tabulate(self, params: Array) -> Array:
-        return jnp.dot(params, self.features.T, precision="highest").T
+        return stored(jnp.dot(params, self.features.T, precision="highest").T)
 
 
 StateModel = StateTable | StateLinear | StateLookup

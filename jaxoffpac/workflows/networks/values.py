@@ -17,7 +17,7 @@ from jaxoffpac.parts.experience import Experience
 from jaxoffpac.parts.heads import Gaussian
 from jaxoffpac.parts.logs import Log
 from jaxoffpac.parts.networks import apply_rows
-from jaxoffpac.parts.noise import Clock, draw_noise
+from jaxoffpac.parts.noise import Clock, noise_at
 from jaxoffpac.parts.observed_policy import ObservedPolicy
 
 FITTING = DROffPAC(estimator="I", critic_step=0.003, behaviour_share=0.0, target_step=0.1)
@@ -122,7 +122,7 @@ def _critics(source: Any, seed: int, steps: int) -> tuple[Array, Array, Array]:
     policy, params = source.policy, source.policy.initial
 
     def step(number: Array, state: Any) -> Any:
-        noise = draw_noise(seed, 1, FITTING.noise_size(source), Clock.at(0).plus(number))
+        noise = noise_at(Clock.at(0).plus(number), seed, FITTING.noise_size(source))
         scene = source.scene(noise.words.reshape(-1, source.batch_size), params, FITTING)
         return FITTING.learn(state, *scene, pace=1 - number / steps)[2]
 

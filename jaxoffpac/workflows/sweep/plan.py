@@ -12,7 +12,8 @@ from jaxoffpac.workflows.sweep import devices
 
 # Twice a core's cache, since a step never has all its scratch in use at once.
 CPU_CACHE_BYTES = 2**21
-CPU_MAX_TILE = 256
+CPU_MAX_TILE = 512
+VECTOR_LANES = 16
 MAX_BLOCK = 256
 MEASURE_BYTES = 2**27
 # A step's input and output, the policy in a record, and the copy that the host takes.
@@ -51,17 +52,22 @@ def make_plan(
     spare = memory - shared - measure_bytes
     group = group or _even_share(runs, int(spare // per_run) * mesh.size)
     per_device = math.ceil(group / mesh.size)
-    cached = int(np.clip(CPU_CACHE_BYTES // (state + scratch), 1, CPU_MAX_TILE))
-    tile = _even_share(per_device, cached) if cpu else per_device
+    tile = _cpu_tile(per_device, state + scratch) if cpu else per_device
 
     noise = 4 * tile * max(job.algorithm.noise_size(job.source), 1)
-    longest = np.clip((CPU_CACHE_BYTES // 8 if cpu else spare // 16) // noise, 1, MAX_BLOCK)
+    longest = np.clip((CPU_CACHE_BYTES // 4 if cpu else spare // 16) // noise, 1, MAX_BLOCK)
     period = math.gcd(*schedule)
     block = max(size for size in range(1, int(longest) + 1) if period % size == 0)
 
     together = tile * measure_bytes <= min(spare / 2, MEASURE_BYTES if cpu else math.inf)
     padded = math.ceil(per_device / tile) * tile * mesh.size
     return Plan(Layout(mesh, tile, block, together), group, padded)
+
+
+def _cpu_tile(runs: int, bytes_per_run: int) -> int:
+    """As many runs as stay in cache, in whole vectors where that wastes little."""
+    tile = _even_share(runs, int(np.clip(CPU_CACHE_BYTES // bytes_per_run, 1, CPU_MAX_TILE)))
+    return math.ceil(tile / VECTOR_LANES) * VECTOR_LANES if tile > 4 * VECTOR_LANES else tile
 
 
 def _even_share(total: int, most: int) -> int:
