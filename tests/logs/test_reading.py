@@ -72,6 +72,8 @@ def test_forms_of_a_text_file(read, text, layout):
         ("", "no rows"),
         ("Title,,that,fills,most,cells,\n" + TEXT, "--skip-rows"),
         (TEXT.replace("\nb", "\n  \nb"), "as many cells as the header"),
+        (TEXT.replace("0.5", "0,5"), "Line 2 does not fit.*as many cells as the header"),
+        (TEXT + "b,high\n", f"Line {len(TEXT.splitlines()) + 1} does not fit: 'b,high'"),
         (TEXT.replace("reward", "pay"), "no column 'reward'.*pay.*--reward"),
         (TEXT.replace("0.5", ""), "'reward', row 1 .* is empty.*--fill-reward"),
         (TEXT.replace("-1", "lots"), "'reward', row 3 .* holds 'lots'.*--fill-reward"),

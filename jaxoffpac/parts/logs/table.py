@@ -28,6 +28,7 @@ class Table:
 
         self.name = str(source) if isinstance(source, str | Path) else "the table"
         self._decimal_comma = decimal_comma
+        self._csv: tuple[str, list[str]] | None = None
         self._database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._database.execute("SET enable_progress_bar = false")
         try:
@@ -40,7 +41,8 @@ class Table:
         except duckdb.Error as error:
             cause = str(error).split("Possible")[0].split("The search space")[0]
             hint = " Name its encoding with --encoding." if "encod" in cause.lower() else ""
-            hint = hint or RAGGED * ("sniff" in cause)
+            if not hint and "sniff" in cause:
+                hint = self._ragged_line() + RAGGED
             raise InputError(
                 f"Cannot read {self.name}: {' '.join(cause.split())[:400].rstrip('.')}.{hint}"
             ) from error
@@ -65,7 +67,7 @@ class Table:
         if missing := [name for name in columns if name not in self]:
             found = ", ".join(self.columns[:30])[:400]
             if len(self.columns) == 1 and re.search("[,;\t]", found):
-                hint = RAGGED
+                hint = self._ragged_line() + RAGGED
             elif "column1" in self.columns:  # DuckDB's name for a column without a heading.
                 hint += " If a title stands above the header, add --skip-rows."
             raise InputError(
@@ -182,12 +184,34 @@ class Table:
             rows = self._database.read_parquet(pattern, hive_partitioning=False)
             return rows.columns, rows
         skip = f", skip = {int(skip_rows)}" if skip_rows else ""
+        arguments = f"""?, encoding = ?, header = true, all_varchar = true, quote = '"',
+            comment = '', hive_partitioning = false{skip}"""
+        self._csv = (arguments, [pattern, encoding])
         rows = self._database.sql(
-            f"""FROM read_csv(?, encoding = ?, header = true, all_varchar = true, quote = '"',
-            comment = '', hive_partitioning = false{skip}) LIMIT ?""",
+            f"FROM read_csv({arguments}) LIMIT ?",
             params=[pattern, encoding, MAX_ROWS + MAX_TITLE_ROWS + 1],
         )
         return _below_title(rows)
+
+    def _ragged_line(self) -> str:
+        """A sentence on a line that kept DuckDB from finding the separator, if one did."""
+        import duckdb
+
+        if self._csv is None:
+            return ""
+        arguments, values = self._csv
+        # Rejects are stored only by a scan that reaches the end.
+        lenient = f"""SELECT count(COLUMNS(*))
+            FROM read_csv({arguments}, store_rejects = true, rejects_limit = 100)"""
+        try:
+            # With one column a title was taken for the header, and good lines would be blamed.
+            if len(self._database.execute(lenient, values).fetchnumpy()) == 1:
+                return ""
+            first = "SELECT line, trim(csv_line, chr(10) || chr(13)) FROM reject_errors ORDER BY 1"
+            found = self._database.execute(first).fetchone()
+        except duckdb.Error:
+            return ""
+        return f" Line {found[0]} does not fit: '{found[1][:60]}'." if found else ""
 
     def _text(self, column: str) -> str:
         self.require([column])
