@@ -134,7 +134,6 @@ def test_only_unwhitened_td_diverges_on_bairds_features(settings, stable):
 
 
 def test_the_ratio_is_unbiased_when_a_batch_misses_most_pairs():
-    """Dividing each update by the pair's share of that batch would inflate it many times."""
     mdp = random_mdp(states=12, actions=4, gamma=0.5)
     algorithm = jo.DROffPAC(estimator="I", batch_size=8, actor_step=0.0)
     source = algorithm.prepare(mdp)
@@ -146,3 +145,26 @@ def test_the_ratio_is_unbiased_when_a_batch_misses_most_pairs():
     noise = jo.draw_noise(0, 60_000, algorithm.noise_size(source))
     _, ratios = jax.lax.scan(step, algorithm.init(jax.random.key(0), source), noise)
     assert_allclose(ratios[5_000:].mean(0).ravel(), Dense(mdp, np.zeros(mdp.shape)).rho, rtol=0.1)
+
+
+@pytest.mark.parametrize(("size", "stable"), [(8, False), (64, True)])
+def test_dividing_by_a_pairs_share_of_the_batch_would_spoil_the_ratio(size, stable):
+    """Why the floor is 1 / batch size. A pair's outflow counts only when it is drawn, which is
+    just when its share would shrink the step. Its inflow also arrives at other times."""
+    dense = random_policy(random_mdp(states=12, actions=4, gamma=0.5))
+    shares = np.random.default_rng(0).multinomial(size, dense.d, 20_000) / size
+
+    def mean_update(floor):
+        """Whether it converges, and its fixed point's relative error."""
+        scale = 1 / np.maximum(dense.d, np.broadcast_to(floor, shares.shape))
+        flows = scale.T @ shares / len(shares)
+        net_outflow = np.diag(flows.diagonal()) - flows * dense.step.T
+        ratio = np.linalg.solve(net_outflow, scale.mean(0) * dense.start)
+        return np.linalg.eigvals(net_outflow).real.min() > 0, np.abs(ratio / dense.rho - 1).mean()
+
+    converges, error = mean_update(1 / size)
+    assert converges
+    assert error < 0.03
+    converges, error = mean_update(shares)
+    assert converges == stable
+    assert error > 0.3
