@@ -186,10 +186,10 @@ class Table:
         skip = f", skip = {int(skip_rows)}" if skip_rows else ""
         arguments = f"""?, encoding = ?, header = true, all_varchar = true, quote = '"',
             comment = '', hive_partitioning = false{skip}"""
-        self._csv = (arguments, [pattern, encoding])
+        values = [pattern, encoding]
+        self._csv = arguments, values
         rows = self._database.sql(
-            f"FROM read_csv({arguments}) LIMIT ?",
-            params=[pattern, encoding, MAX_ROWS + MAX_TITLE_ROWS + 1],
+            f"FROM read_csv({arguments}) LIMIT ?", params=[*values, MAX_ROWS + MAX_TITLE_ROWS + 1]
         )
         return _below_title(rows)
 
