@@ -1,13 +1,10 @@
 """The sweep itself: check the request, run its groups, and label what they found."""
 
-import signal
-import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import jax
@@ -19,24 +16,17 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.mdp import FiniteMDP
-from jaxoffpac.sweeps import checkpoints, devices
+from jaxoffpac.sweeps import checkpoints, devices, interrupts
 from jaxoffpac.sweeps.checkpoints import Checkpoints
 from jaxoffpac.sweeps.descriptions import describe, digest, has_own_prepare
 from jaxoffpac.sweeps.design import Design
 from jaxoffpac.sweeps.exact import Exact
 from jaxoffpac.sweeps.fingerprint import fingerprint
 from jaxoffpac.sweeps.group import Group
+from jaxoffpac.sweeps.interrupts import Interrupted
 from jaxoffpac.sweeps.loop import Job, Measure, is_numeric
 from jaxoffpac.sweeps.plan import Plan, make_plan
 from jaxoffpac.sweeps.result import Outcome, SweepResult
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a sweep. `result` holds the records so far, or `None` if there are none."""
-
-    def __init__(self, result: SweepResult | None) -> None:
-        super().__init__("The records so far are in this exception's `result`.")
-        self.result = result
 
 
 def sweep(
@@ -165,7 +155,7 @@ def _run(
     hidden = not progress or jax.process_index() > 0
     bar = tqdm(total=len(firsts) * steps, unit="step", unit_scale=True, disable=hidden)
     outcomes = []
-    with bar, _deferred_interrupt() as interrupt:
+    with bar, interrupts.deferred() as interrupt:
         for number, first in enumerate(firsts):
             runs = design.runs(np.arange(first, min(first + plan.group, design.size)))
             group = Group(job, runs, plan, design.schedule)
@@ -184,23 +174,3 @@ def _run(
             if stop:
                 return outcomes, False
     return outcomes, True
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into a flag, so that the sweep can stop between two chunks."""
-    requested = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield requested
-        return
-
-    def request(number: int, frame: FrameType | None) -> None:
-        requested.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, request)
-    try:
-        yield requested
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
