@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxoffpac.logs.summary import describe
 from jaxoffpac.logs.verdict.changes import Change
+from jaxoffpac.logs.verdict.sections import Listing, Section
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +36,10 @@ ASSUMPTIONS = (
 
 
 def page(
-    report: dict[str, Any], estimates: Sequence[Sequence[str]], checks: Sequence[Sequence[str]]
+    report: dict[str, Any],
+    estimates: Sequence[Sequence[str]],
+    checks: Sequence[Sequence[str]],
+    sections: Sequence[Section],
 ) -> str:
     """The page for the content of `report.json`, with its figures already as text."""
     title = f"{'Improved' if report['settings']['command'] == 'improve' else 'Evaluated'} policy"
@@ -46,10 +50,12 @@ def page(
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>",
         f'<div class="verdict{" good" * report["gain_established"]}">',
         f"<p><strong>{escape(report['verdict'])}</strong></p>{warnings}</div>",
+        Listing(report["policy_in_words"]).html(),
         "<h2>Expected return</h2>",
         _table(estimates, ("", "Estimate", "95% interval")),
         _intervals_plot(report) if report["value"] else "",
         f'<p class="note">{ASSUMPTIONS}</p>',
+        *(section.html() for section in sections),
         "<h2>Where the policy differs most from the log</h2>",
         _changes(report["changes"]),
     ]

@@ -12,6 +12,7 @@ from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.verdict.changes import Change
 from jaxoffpac.logs.verdict.intervals import Interval
 from jaxoffpac.logs.verdict.page import page
+from jaxoffpac.logs.verdict.sections import Section
 
 Setting = str | float | tuple[int, ...]
 
@@ -39,6 +40,10 @@ class Report:
     """The policy that `improve` learned."""
     caveats: tuple[str, ...] = ()
     """Warnings that hold for the method as such, and so do not decide `trusted`."""
+    policy_in_words: str = ""
+    """What the policy does: a sentence, or several lines of rules."""
+    sections: tuple[Section, ...] = ()
+    """Further findings."""
 
     @property
     def trusted(self) -> bool:
@@ -70,6 +75,8 @@ class Report:
             "trusted": self.trusted,
             "warnings": self.warnings,
             "caveats": list(self.caveats),
+            "policy_in_words": self.policy_in_words,
+            **{key: entry for each in self.sections for key, entry in each.entries.items()},
             "diagnostics": self.diagnostics,
             "changes": self.changes,
             "log": self.log,
@@ -84,7 +91,7 @@ class Report:
         ) as draft:
             text = json.dumps(content, indent=2, ensure_ascii=False)
             (draft / "report.json").write_text(text + "\n", encoding="utf-8")
-            html = page(content, self._rows(), self._checks())
+            html = page(content, self._rows(), self._checks(), self.sections)
             (draft / "report.html").write_text(html, encoding="utf-8")
             if self.policy is not None:
                 write_policy(self.policy, draft)
@@ -94,6 +101,8 @@ class Report:
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
         lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings)]
         lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
+        lines += [self.policy_in_words, ""] * bool(self.policy_in_words)
+        lines += [f"{each.title}: {each.summary}" for each in self.sections if each.summary]
         lines += [f"{title}: {text}" for title, text in self._checks()]
         lines += [f"Assumed: {text}" for text in self.log["assumptions"]]
         lines.append("Assumed: The named columns hold all that swayed both actions and outcomes.")

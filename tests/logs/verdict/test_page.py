@@ -1,0 +1,36 @@
+import base64
+import dataclasses
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+
+import jaxoffpac as jo
+from jaxoffpac.logs.verdict.intervals import Interval
+from jaxoffpac.logs.verdict.sections import Curve, Grid, Listing, Paragraph, Section
+
+MARKUP = '<script>"$\\bad{$ & 日本\x01'
+
+
+def test_a_section_reaches_the_page_the_terminal_and_the_json_as_text(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"action": rng.integers(2, size=200), "reward": rng.normal(size=200)})
+    curve = Curve(MARKUP, MARKUP, MARKUP, [0, 1], [Interval(0, -1, 1), Interval(1, 0, 2)], 0.5)
+    blocks = Paragraph(MARKUP), Listing(MARKUP), Grid([[MARKUP] * 2], [MARKUP] * 2), curve
+    report = dataclasses.replace(
+        jo.evaluate(jo.read_log(rows, one_step=True), always=1),
+        policy_in_words=f"If {MARKUP}:\n  wait",
+        sections=(Section(MARKUP, "It pays.", blocks, {"extra": [1]}),),
+    )
+    report.save(tmp_path)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<script" not in page
+    assert page.count("&lt;script&gt;") == 9
+    images = (base64.b64decode(each) for each in re.findall(r'base64,([^"]*)', page))
+    texts = ["".join(ElementTree.fromstring(each).itertext()) for each in images]
+    assert any(MARKUP[:-1] in text for text in texts)
+    assert json.loads((tmp_path / "report.json").read_text("utf-8"))["extra"] == [1]
+    assert "It pays." in repr(report)
+    assert report.policy_in_words in repr(report)
