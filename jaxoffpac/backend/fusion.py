@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jaxoffpac.backend.options import Options, accepted
+
 T = TypeVar("T")
 
 RUN_FAST = {
@@ -36,18 +38,21 @@ def jit_with(
     """`jit` with a static first argument, and with `cpu_options` where XLA accepts them."""
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        tuned = jax.jit(function, static_argnums=0, compiler_options=dict(cpu_options))
-        plain, refused = jax.jit(function, static_argnums=0), set()
+        refused = set()
+
+        @functools.cache
+        def jitted(options: Options) -> Callable[..., T]:
+            return jax.jit(function, static_argnums=0, compiler_options=dict(options))
 
         @functools.wraps(function)
         def call(static: Hashable, *arguments: Any) -> T:
             if jax.default_backend() == "cpu" and static not in refused:
                 try:
-                    return tuned(static, *arguments)
+                    return jitted(accepted(cpu_options))(static, *arguments)
                 except jax.errors.JaxRuntimeError:
-                    # XLA refuses some options for the smallest loops, and may drop any of them.
+                    # XLA refuses some options for the smallest loops.
                     refused.add(static)
-            return plain(static, *arguments)
+            return jitted(())(static, *arguments)
 
         return call
 
