@@ -1,6 +1,7 @@
-"""Write the install cell of every notebook. Set `REPOSITORY`, then run this file.
+"""Write the install cell of every notebook. Run this file after changing it.
 
-Colab opens a notebook without its neighbours, so each needs its own copy of the address.
+The cell installs a wheel or a checkout that it finds nearby, and else `REPOSITORY`. Colab opens a
+notebook without its neighbours, so each needs its own copy.
 """
 
 from pathlib import Path
@@ -10,17 +11,28 @@ import nbformat
 REPOSITORY = "PUT-THE-GIT-URL-HERE"
 
 CELL = """\
-import importlib.util
+import importlib.metadata
+from pathlib import Path
 
 REPOSITORY = "{repository}"  # Written by notebooks/write_install_cells.py.
 
-if importlib.util.find_spec("jaxoffpac") is None:
-    if "://" not in REPOSITORY:
+if not list(importlib.metadata.distributions(name="jaxoffpac")):
+    here = Path.cwd()
+    wheels = sorted(here.glob("jaxoffpac-*-any.whl"), key=lambda path: -path.stat().st_mtime)
+    checkouts = [
+        path.parents[1]
+        for folder, inside in [(here, ""), (here.parent, ""), (here, "*/")]
+        for path in folder.glob(inside + "jaxoffpac/__init__.py")
+    ]
+    sources = [path.as_uri() for path in wheels + checkouts]
+    sources += ["git+" + REPOSITORY] if "://" in REPOSITORY else []
+    if not sources:
         raise RuntimeError(
-            "jaxoffpac is not installed, and REPOSITORY above is still a placeholder. "
-            "Set it to the URL that you would give to git clone, and run this cell again."
+            f"jaxoffpac is not installed, and {{here}} has neither a wheel nor a checkout of it. "
+            "Upload the wheel that `uv build --wheel` makes, or clone the repository here, or set "
+            "REPOSITORY above to its git URL. Then run this cell again."
         )
-    %pip install --quiet "jaxoffpac[icu-sepsis] @ git+{{REPOSITORY}}\""""
+    %pip install --quiet "jaxoffpac[icu-sepsis] @ {{sources[0]}}\""""
 
 if __name__ == "__main__":
     for path in Path(__file__).parent.glob("*.ipynb"):

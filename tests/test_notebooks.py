@@ -45,18 +45,38 @@ def test_notebook_runs(path, kernel):
     assert code[-1].outputs
 
 
-def run_install_cell(repository):
-    """The notebook's shell, after the cell has run where the package is missing."""
+def installed_by_the_cell(repository="PUT-THE-GIT-URL-HERE", present=()):
+    """What the cell asks of pip, where the `present` distributions are installed."""
     shell = mock.Mock()
+    names = {"get_ipython": lambda: shell}
     code = TransformerManager().transform_cell(INSTALL["CELL"].format(repository=repository))
-    with mock.patch("importlib.util.find_spec", return_value=None):
-        exec(code, {"get_ipython": lambda: shell})
-    return shell
+    with mock.patch("importlib.metadata.distributions", return_value=present):
+        exec(code, names)
+    calls = (call.args for call in shell.run_line_magic.call_args_list)
+    return [f"{magic} {line.format(**names)}" for magic, line in calls]
 
 
-def test_install_cell_needs_an_address():
-    with pytest.raises(RuntimeError, match="still a placeholder"):
-        run_install_cell("PUT-THE-GIT-URL-HERE")
-    magic, line = run_install_cell("file:///jaxoffpac").run_line_magic.call_args.args
-    assert magic == "pip"
-    assert line.endswith('@ git+{REPOSITORY}"')
+@pytest.mark.parametrize(
+    ("file", "start", "source"),
+    [
+        ("jaxoffpac-0.1.0-py3-none-any.whl", ".", "jaxoffpac-0.1.0-py3-none-any.whl"),
+        ("my clone/jaxoffpac/__init__.py", "my clone", "my clone"),
+        ("my clone/jaxoffpac/__init__.py", "my clone/notebooks", "my clone"),
+        ("jaxoffpac/jaxoffpac/__init__.py", ".", "jaxoffpac"),
+    ],
+)
+def test_install_cell_finds_a_wheel_or_a_checkout(file, start, source, tmp_path, monkeypatch):
+    (tmp_path / start).mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    monkeypatch.chdir(tmp_path / start)
+    address = (tmp_path / source).as_uri()
+    assert installed_by_the_cell() == [f'pip install --quiet "jaxoffpac[icu-sepsis] @ {address}"']
+    assert installed_by_the_cell(present=["jaxoffpac"]) == []
+
+
+def test_install_cell_with_neither_needs_an_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match="neither a wheel nor a checkout"):
+        installed_by_the_cell()
+    assert installed_by_the_cell("file:///remote")[0].endswith('@ git+file:///remote"')

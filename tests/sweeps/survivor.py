@@ -50,7 +50,9 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", options.pop("devices", 1))
     if host := options.pop("host", None):
         address = f"127.0.0.1:{host['port']}"
-        jax.distributed.initialize(address, 2, host["index"], coordinator_bind_address=address)
+        jax.distributed.initialize(
+            address, 2, host["index"], None, "deactivate", coordinator_bind_address=address
+        )
     if "signal" in options:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal_at(*options.pop("signal"))
