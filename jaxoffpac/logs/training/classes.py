@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.empirical import normalised
@@ -13,6 +13,7 @@ from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.structure import FOLDS
 from jaxoffpac.logs.training.ascent import Scored, ascend
+from jaxoffpac.logs.training.gains import Scores
 from jaxoffpac.logs.training.settings import Training
 from jaxoffpac.logs.training.support import round_up
 from jaxoffpac.models.heads import Categorical
@@ -26,24 +27,6 @@ LINEAR_PENALTIES, NETWORK_PENALTIES = (1.5, 0.4), (0.7, 0.2)
 # A richer class must be ahead by so many standard errors. A constant policy has several rivals,
 # any of which may be lucky.
 MARGIN, CONSTANT_MARGIN = 1.0, 1.7
-
-
-class Scores(NamedTuple):
-    """The training rows, with what each action would have been worth in them."""
-
-    gains: np.ndarray
-    """(N, A): Gamma, less the caution."""
-    shares: np.ndarray
-    """(N,): of mean 1."""
-    folds: np.ndarray
-    log_behaviour: np.ndarray
-    """(N, A)."""
-
-    def means(self, groups: np.ndarray, size: int, left_out: int = -1) -> np.ndarray:
-        """(size, A): the weighted mean gains in each group of rows."""
-        shares = self.shares * (self.folds != left_out)
-        members = sparse.csr_array((shares, (groups, np.arange(len(groups)))), (size, len(groups)))
-        return members @ self.gains / np.maximum(members.sum(1), 1e-12)[:, None]
 
 
 class Fit(NamedTuple):

@@ -40,6 +40,7 @@ def learn_network(
         bounds=None if log.schema.actions.texts else _bounds(whole),
     )
     algorithm = DROffPAC(
+        estimator=settings.estimator,
         actor_step=settings.actor_step,
         critic_step=settings.critic_step,
         kl_penalty=settings.kl_penalty and settings.kl_penalty / (np.ptp(data.rewards) or 1),
@@ -60,7 +61,7 @@ def learn_network(
         raise InputError("Training diverged. Lower --critic-step or --actor-step.")
     learned = clone.replace(initial=jax.tree.map(lambda leaf: leaf[0], result.params))
     policy = view.policy(learned, log) if view else NetworkPolicy(log.schema, learned)
-    return Learned(policy, "network", settings.only("hidden", "kl_penalty", *DEFAULTS))
+    return Learned(policy, "network", settings.only("hidden", "kl_penalty", "estimator", *DEFAULTS))
 
 
 def _bounds(log: Log) -> tuple[np.ndarray, np.ndarray]:

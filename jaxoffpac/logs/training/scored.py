@@ -7,11 +7,11 @@ from scipy import special
 
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.protocol import Choices, Critics
-from jaxoffpac.logs.learners.regressions import rare_actions
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.structure import FEW_STEPS, Decisions
 from jaxoffpac.logs.training import classes
+from jaxoffpac.logs.training.gains import Scores
 from jaxoffpac.logs.training.settings import Learned, Training
 from jaxoffpac.logs.training.tables import learn_table
 from jaxoffpac.logs.training.views import View
@@ -22,9 +22,6 @@ ROWS_PER_STEP = 25
 ACTOR_STEP = 0.01
 # Over more than a few steps, the critics follow the log for this share of the decisions ahead.
 BEHAVIOUR_SHARE = 0.5
-LARGEST_SHARE = 5.0
-# A rare action's weight is capped as if it had this share of its overall frequency.
-SMALLEST_CHANCE = 0.1
 
 
 def learn_from_scores(
@@ -45,9 +42,9 @@ def learn_from_scores(
     choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
     learner, view = choose_learner(wanted, decisions, choices, settings.critic_steps), View.of(log)
 
-    def improved(choices: Choices) -> tuple[classes.Fit, classes.Scores, Critics]:
+    def improved(choices: Choices) -> tuple[classes.Fit, Scores, Critics]:
         critics = learner.critics(decisions, choices)
-        scores, fits = _scores(decisions, critics, settings), []
+        scores, fits = Scores.of(decisions, choices, critics, settings), []
         if networks or (critics.name != "tables" and log.allowed is None and view.codings):
             inputs = view.inputs(log.states)
             alone = not networks and len(log.schema.states.columns) == 1
@@ -72,7 +69,7 @@ def learn_from_scores(
         own = 1 if decisions.short else 1 - BEHAVIOUR_SHARE
         fit, scores, critics = improved(Choices(own * table, index))
 
-    used = ascent.only("min_count", "caution", "kl_penalty")
+    used = ascent.only("min_count", "caution", "kl_penalty", "estimator")
     if fit.network:
         used |= ascent.only("hidden", "steps", "actor_step")
         return Learned(view.policy(fit.network, log), fit.kind, used)
@@ -88,28 +85,7 @@ def learn_from_scores(
     return learn_table(whole, log, decisions.gamma, settings, progress)._replace(kind=fit.kind)
 
 
-def _scores(decisions: Decisions, critics: Critics, settings: Training) -> classes.Scores:
-    """Gamma = Q + [a was taken] delta / mu, made cautious where the log is thin."""
-    rows, actions = np.arange(len(decisions)), decisions.actions
-    q, behaviour = (each[critics.actions.rows] for each in critics.actions[:2])
-    counts, spread = np.bincount(actions, minlength=q.shape[1]), critics.errors.std()
-    chances = behaviour[rows, actions] if decisions.propensities is None else decisions.propensities
-    gains = q.copy()
-    gains[rows, actions] += critics.errors / np.maximum(
-        chances, SMALLEST_CHANCE * counts[actions] / len(rows)
-    )
-    gains -= settings.caution * spread / np.sqrt(np.maximum(len(rows) * behaviour, 1))
-    # An action without evidence is worse than any with it.
-    barred = rare_actions(behaviour, actions) | (counts < settings.min_count)
-    worst = np.where(barred, q.max(), q).min(1, keepdims=True) - 2 * (spread or np.ptp(q) or 1)
-    visits = np.clip(critics.visits / np.abs(critics.visits).mean(), 0, LARGEST_SHARE)
-    # Half of the weight stays on all rows alike, since they all inform a model.
-    shares = (1 + visits / (visits.mean() or 1)) / 2
-    folds = decisions.folds[: len(rows)]
-    return classes.Scores(np.where(barred, worst, gains), shares, folds, np.log(behaviour + 1e-6))
-
-
-def _values(log: Log, scores: classes.Scores, fit: classes.Fit) -> np.ndarray:
+def _values(log: Log, scores: Scores, fit: classes.Fit) -> np.ndarray:
     """(S, A), or (1, A) for a constant policy."""
     if fit.kind == "constant":
         return scores.means(np.zeros(len(log), int), 1)

@@ -1,11 +1,12 @@
 """The settings of `improve`, and what each way of training makes of them."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from jaxoffpac import checks
+from jaxoffpac.algorithms.dr_offpac.assembly import ESTIMATORS
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
 from jaxoffpac.logs.policies.policy import Policy
@@ -43,12 +44,19 @@ class Training:
     """The most iterations that a critic of the final evaluation may take."""
     seed: int = 0
     """Decides which units or episodes are held out, and the mini-batches."""
+    estimator: Literal["DR", "I", "II", "III"] = "DR"
+    """The critics that training uses: all four; Q and the ratio (AC-DC); Q and its gradient; the
+    ratio and its gradient. The report's estimate is doubly robust in each case."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", MLP(self.hidden).hidden)
+        if self.estimator not in tuple(ESTIMATORS):
+            raise InputError(
+                f"estimator is {self.estimator!r:.60}; expected one of {', '.join(ESTIMATORS)}."
+            )
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
-            if name == "hidden" or (value is None and field.default is None):
+            if name in ("hidden", "estimator") or (value is None and field.default is None):
                 continue
             least = int(name in ("min_count", "steps", "critic_steps"))
             if checks.numbers(name, np.array([value]), (1,))[0] < least:

@@ -23,7 +23,7 @@ DEFAULTS = {"kl_penalty": 0.0, "steps": 10_000, "actor_step": 0.003, "critic_ste
 def learn_table(whole: Log, log: Log, gamma: float, settings: Training, progress: bool) -> Learned:
     """A policy for all the states of `whole`, from its training part `log`."""
     settings = settings.completed(**DEFAULTS)
-    used = settings.only("min_count", "caution", *DEFAULTS)
+    used = settings.only("min_count", "caution", "estimator", *DEFAULTS)
     counts = log.counts() * (True if log.allowed is None else log.allowed)
     if not ((counts >= settings.min_count).sum(1) > 1).any():
         warning = (
@@ -35,6 +35,7 @@ def learn_table(whole: Log, log: Log, gamma: float, settings: Training, progress
     data = problem.transitions
     pairs = np.count_nonzero(data.distribution())
     algorithm = DROffPAC(
+        estimator=settings.estimator,
         optimizer=OPTIMIZER,
         actor_step=settings.actor_step,
         critic_step=settings.critic_step,

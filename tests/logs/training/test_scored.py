@@ -4,11 +4,16 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.dr_offpac import estimators
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.logs.training import networks, tables
 from jaxoffpac.logs.training.ascent import objective
+from jaxoffpac.models.observed_policy import ObservedPolicy
 
 pytestmark = pytest.mark.optimised
 
@@ -133,3 +138,32 @@ def test_the_scores_gradient_is_dr_offpacs():
     # Large gains make the entropy negligible.
     found = jax.grad(lambda logits: objective(logits, 1e4 * (q + fix)).mean() / 1e4)(logits)
     np.testing.assert_allclose(found, jax.grad(doubly_robust_value)(logits), atol=1e-4)
+
+
+def test_only_the_repaired_gradients_survive_a_poor_outcome_model():
+    """Members earn 3 more and mostly get action 1, which costs 1. Q knows only the action."""
+    frame = people()
+    taken = np.random.default_rng(1).random(SIZE) < np.where(frame.member, 0.8, 0.2)
+    frame = frame.assign(action=1 * taken, reward=frame.reward + 3 * frame.member - taken)
+    log = jo.read_log(frame, one_step=True, features=FEATURES)
+    blind = make_pipeline(FunctionTransformer(lambda inputs: inputs[:, -2:]), Ridge())
+    for estimator, chosen in {"DR": 0, "I": 1, "II": 1, "III": 0}.items():
+        report = jo.improve(log, learner=blind, hidden=(8,), holdout=0.3, estimator=estimator)
+        assert set(report.policy.act(frame)) == {chosen}, estimator
+        assert report.settings["estimator"] == estimator
+        assert report.gain_established == (chosen == 0)
+    with pytest.raises(jo.InputError, match="one of DR, I, II, III"):
+        jo.improve(log, estimator="AC-DC")
+
+
+@pytest.mark.parametrize("layout", [{"state": "plan"}, {"features": "x"}])
+def test_the_estimator_reaches_the_algorithm_over_a_long_horizon(layout, monkeypatch):
+    def stop(algorithm, *_, **__):
+        raise StopIteration(algorithm.estimator)
+
+    for module in tables, networks:
+        monkeypatch.setattr(module, "sweep", stop)
+    monkeypatch.setattr(ObservedPolicy, "cloned", lambda policy, _: policy)
+    log = jo.read_log(people().assign(episode=np.arange(SIZE) // 100), **layout)
+    with pytest.raises(StopIteration, match=r"^I$"):
+        jo.improve(log, gamma=0.99, estimator="I")
