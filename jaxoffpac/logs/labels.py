@@ -116,6 +116,11 @@ def narrowed(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text).translate(NARROW)
 
 
+def folded(name: str) -> str:
+    """A column's name without what varies between those who write it."""
+    return re.sub(r"[\s_./\[\]-]", "", narrowed(str(name))).casefold()
+
+
 def _plain(text: str) -> str:
     """One spelling for what programs write in several: 3 and 3.0, True and true."""
     text = _shortened(narrowed(text).strip())

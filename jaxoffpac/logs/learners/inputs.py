@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.encoding import Coding, Column, feature_columns, state_columns
+from jaxoffpac.logs.codings import Coding, Column
+from jaxoffpac.logs.encoding import feature_columns, state_columns
 from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.log import PRIVATE_SHARE
 from jaxoffpac.logs.structure import Decisions

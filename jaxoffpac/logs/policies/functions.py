@@ -10,10 +10,9 @@ from numpy.typing import ArrayLike
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.encoding import Column, named_columns
-from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.labels import Labels, folded
 from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.policies.policy import ROUNDING
-from jaxoffpac.logs.reading.table import folded
 from jaxoffpac.logs.structure import Decisions
 
 Rule = Callable[[pd.DataFrame], Any]

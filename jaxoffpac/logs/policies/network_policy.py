@@ -11,7 +11,7 @@ from scipy import special
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.encoding import UNSEEN, Coding, encoded
+from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
 from jaxoffpac.logs.log import Schema, States
 from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
 from jaxoffpac.logs.reading import columns

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.labels import folded
 from jaxoffpac.logs.reading import names
 from jaxoffpac.logs.reading.episodes import Episodes
 from jaxoffpac.logs.reading.roles import Roles, flags_in
-from jaxoffpac.logs.reading.table import Table, folded
+from jaxoffpac.logs.reading.table import Table
 
 OF_EPISODE = "(episode|eps?|trajectory|traj|rollout|session|game|trial|run)"
 END = re.compile(

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.labels import folded
 from jaxoffpac.logs.reading import names
 from jaxoffpac.logs.reading.layout import Layout
-from jaxoffpac.logs.reading.table import Table, folded
+from jaxoffpac.logs.reading.table import Table
 
 ROLES = (
     *("unit", "episode", "time", "state", "features", "action", "propensity", "reward"),

@@ -3,14 +3,13 @@
 import collections
 import copy
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Label, from_cell, narrowed
+from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
 from jaxoffpac.logs.reading import limits
 from jaxoffpac.logs.reading.layout import Form, Tabular
 
@@ -299,8 +298,3 @@ class Table:
     def _check_rows(self) -> None:
         if self.rows == 0:
             raise InputError(f"There are no rows in {self.name}.")
-
-
-def folded(name: str) -> str:
-    """A column's name without what varies between those who write it."""
-    return re.sub(r"[\s_./\[\]-]", "", narrowed(str(name))).casefold()

@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from jaxoffpac.logs.encoding import Coding, Column, encoded, feature_columns, state_columns
+from jaxoffpac.logs.codings import Coding, Column, encoded
+from jaxoffpac.logs.encoding import feature_columns, state_columns
 from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.learners.empirical import normalised
 from jaxoffpac.logs.log import Log, Schema, States
