@@ -3,6 +3,7 @@
 import itertools
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -74,6 +75,11 @@ class AliasTable(struct.PyTreeNode):
             (np.arange(slots) * (WORD // slots) + kept.reshape(-1, slots)).astype(np.uint32),
             firsts.astype(np.int32)[:, None, None] + columns.reshape(-1, slots, 2),
         )
+
+    def refined(self, slots: int) -> Self:
+        """A table with at least `slots` slots, which draws the same outcome from every word."""
+        parts = max(slots // self.thresholds.shape[1], 1)
+        return jax.tree.map(lambda array: np.repeat(array, parts, 1), self) if parts > 1 else self
 
     def draw(self, words: Array, row: ArrayLike = 0) -> Array:
         slots = self.thresholds.shape[1]

@@ -1,13 +1,13 @@
-"""`jaxoffpac train`: a sweep on a known problem."""
+"""`jaxoffpac train`: a sweep on known problems."""
 
 import argparse
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import jax
 import tyro
@@ -22,7 +22,9 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import Interrupted, checkpoints, devices, sweep, use_all_cores
-from jaxoffpac.sweeps.result import FILES
+from jaxoffpac.sweeps.axes import Label
+from jaxoffpac.sweeps.intervals import Centre
+from jaxoffpac.sweeps.result import FILES, SweepResult
 
 ALGORITHMS: dict[str, Algorithm] = {
     "dr-offpac": DROffPAC(),
@@ -39,29 +41,43 @@ FOR_MODELS = "behaviour_share", "target_step", "ratio_clip", "action_std"
 FLAG_TYPES: dict[str, object] = dict.fromkeys((*MODELS, *FOR_MODELS), tyro.conf.Suppress[object])
 FLAG_TYPES["optimizer"] = Literal["adam", "sgd"]
 SO_FAR = "so-far"
+WORDS = {"true": True, "false": False, "none": None}
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Sweep:
-    problem: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="[PROBLEM]")] = "baird"
+    problem: Annotated[
+        tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="[PROBLEM ...]")
+    ] = ("baird",)
     """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
     .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For two-timescale,
-    gymnax:ID names a gymnax environment."""
+    gymnax:ID names a gymnax environment. Several problems give the result a `problem` axis."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
-    """Give it together with --help to see its own settings."""
+    """Give it together with --help to see its own settings. Several, as in dr-offpac,ac-dc, give
+    the result an `algorithm` axis, and each takes the settings that are given."""
     seeds: int = 16
     steps: int | None = None
     """Default: 10,000 off-policy and a million online."""
     gamma: float | None = None
     """Default: the problem's own, or 0.99 for a file."""
     grid: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """A setting to sweep, as in --grid actor-step=0.001,0.01."""
+    """A setting to sweep, as in --grid actor-step=0.001,0.01 or --grid estimator=DR,I."""
     record_every: int | None = None
     """Steps between records. Default: 40 records."""
     random_features: int | None = None
     """Put Q and its gradient, or the two time-scale critic and policy, on this many features."""
     termination_penalty: float = 0.0
     """Subtracted from the reward of every terminating step."""
+    centre: Centre = "mean"
+    """What is printed of the runs: their mean, or their interquartile mean."""
+    curve: str | None = None
+    """The curve to print, such as gap. Default: value, or else estimate."""
+    pool: bool | None = None
+    """Whether to print all problems' runs together. Default: only for iqm."""
+    baseline: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """Print paired differences from these runs, as in --baseline algorithm=ac-dc."""
     out: Path | None = None
     """Default: a new folder under runs/."""
     overwrite: bool = False
@@ -81,21 +97,31 @@ def runner(flags: list[str]) -> Callable[..., None]:
     """The command, with the chosen algorithm's settings as further flags."""
     parser = argparse.ArgumentParser("jaxoffpac train", add_help=False, allow_abbrev=False)
     parser.add_argument("--algorithm", default=Sweep.algorithm)
-    name = parser.parse_known_args(flags)[0].algorithm
-    if name not in ALGORITHMS:
-        raise InputError(f"Unknown algorithm '{name}'. Choose from {', '.join(ALGORITHMS)}.")
+    names = parser.parse_known_args(flags)[0].algorithm.split(",")
+    for name in names:
+        if name not in ALGORITHMS:
+            raise InputError(f"Unknown algorithm '{name}'. Choose from {', '.join(ALGORITHMS)}.")
+    typed = {flag.partition("=")[0].replace("-", "_").removeprefix("__") for flag in flags}
 
     # tyro warns of `Algorithm`'s type parameters, which no setting uses.
     warnings.filterwarnings("ignore", "Could not resolve type parameter")
-    preset = ALGORITHMS[name]
+    preset = ALGORITHMS[names[0]]
     flagged = _with_flags(type(preset))
 
     def run(sweep: Sweep, settings: Algorithm = flagged(**vars(preset))) -> None:  # noqa: B008
         """Train many seeds of an algorithm on a known problem."""
-        train(sweep, preset.replace(**vars(settings)))
+        given = {k: v for k, v in vars(settings).items() if typed & {k, f"no_{k}"}}
+        others = {name: _configured(name, given) for name in names[1:]}
+        train(sweep, {names[0]: preset.replace(**vars(settings))} | others)
 
     run.__annotations__["settings"] = flagged
     return run
+
+
+def _configured(name: str, settings: dict[str, object]) -> Algorithm:
+    if lacking := sorted(settings.keys() - vars(ALGORITHMS[name]).keys()):
+        raise InputError(f"{name} takes no --{lacking[0].replace('_', '-')}. Train it apart.")
+    return ALGORITHMS[name].replace(**settings)
 
 
 def _with_flags(kind: type[Algorithm]) -> type[Algorithm]:
@@ -107,15 +133,15 @@ def _with_flags(kind: type[Algorithm]) -> type[Algorithm]:
     )
 
 
-def train(options: Sweep, algorithm: Algorithm) -> None:
+def train(options: Sweep, algorithms: dict[str, Algorithm]) -> None:
     # A program that calls `main` may have set up its devices already.
     with contextlib.suppress(InputError):
         use_all_cores()
     if options.distributed:
         _join_hosts()
-    if algorithm.average_reward and options.gamma is not None:
+    if options.gamma is not None and all(each.average_reward for each in algorithms.values()):
         raise InputError(f"{options.algorithm} maximises the reward per step; it takes no --gamma.")
-    name = f"{Path(options.problem.partition(':')[0]).stem}-{options.algorithm}"
+    name = "-".join([Path(options.problem[0].partition(":")[0]).stem, *algorithms])
     with contextlib.ExitStack() as held:
         output = folders.reserved(options.out, name, options.overwrite, FILES)
         out = Path(devices.on_first_host(lambda: str(held.enter_context(output))))
@@ -124,18 +150,20 @@ def train(options: Sweep, algorithm: Algorithm) -> None:
             raise InputError("--checkpoint must lie outside --out, which is written at the end.")
         held.enter_context(checkpoints.held(checkpoint))
         folders.check_writable(checkpoint / SO_FAR, True, FILES)
-        folders.check_spared(out, [Path(options.problem)])
-        _train(options, algorithm, out, checkpoint)
+        folders.check_spared(out, map(Path, options.problem))
+        _train(options, algorithms, out, checkpoint)
 
 
-def _train(options: Sweep, algorithm: Algorithm, out: Path, checkpoint: Path) -> None:
-    grid: dict[str, list[float]] = {}
+def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoint: Path) -> None:
+    grid: dict[str, list[Label]] = {}
     for name, values in map(_axis, options.grid):
         grid[name] = [value for value in grid.get(name, ()) if value not in values] + values
+    loaded = {name: _problem(name, options) for name in options.problem}
+    baseline = _baseline(options.baseline, {"algorithm": algorithms, "problem": loaded} | grid)
     try:
         result = sweep(
-            algorithm,
-            _problem(options),
+            _one_or_several(algorithms),
+            _one_or_several(loaded),
             seeds=options.seeds,
             steps=options.steps,
             grid=grid,
@@ -150,13 +178,26 @@ def _train(options: Sweep, algorithm: Algorithm, out: Path, checkpoint: Path) ->
             print(f"{stop.result}\nSaved in {checkpoint / SO_FAR}")
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise
-    result.description["problem"] = options.problem
+    result.description["problem"] = " ".join(loaded)
     result.save(out, overwrite=options.overwrite)
     if jax.process_index() == 0:
         if options.checkpoint is None:
             folders.remove_output(checkpoint / SO_FAR)
             checkpoints.remove(checkpoint)
         print(f"{result}\nSaved in {out}: summary.csv, curves.png and the policies")
+        if options.curve or options.centre != "mean" or options.pool or baseline:
+            _print_summary(result, options, baseline)
+
+
+def _one_or_several(named: dict[str, T]) -> T | dict[str, T]:
+    return named if len(named) > 1 else next(iter(named.values()))
+
+
+def _print_summary(result: SweepResult, options: Sweep, baseline: dict[str, Label]) -> None:
+    table = result.summary(options.curve, options.centre, pool=options.pool, baseline=baseline)
+    less = f", minus the runs at {' '.join(options.baseline)}" if baseline else ""
+    print(f"\n{options.centre} of {options.curve or 'the same curve'}{less}")
+    print(table.to_string(float_format="{:.5g}".format))
 
 
 def _join_hosts() -> None:
@@ -166,20 +207,41 @@ def _join_hosts() -> None:
         raise InputError(f"--distributed found no Slurm job or TPU pod: {error}") from error
 
 
-def _problem(options: Sweep) -> FiniteMDP | Environment:
-    if (name := options.problem.removeprefix("gymnax:")) != options.problem:
+def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
+    if (name := given.removeprefix("gymnax:")) != given:
         if options.random_features is not None:
             warnings.warn("--random-features does nothing on an environment.", stacklevel=1)
         return Environment.from_gymnax(name).with_termination_penalty(options.termination_penalty)
-    problem = problems.load(options.problem, options.gamma)
+    problem = problems.load(given, options.gamma)
     if options.random_features is not None:
         problem = problems.random_features(problem, options.random_features)
     return problem.with_termination_penalty(options.termination_penalty)
 
 
-def _axis(text: str) -> tuple[str, list[float]]:
+def _axis(text: str) -> tuple[str, list[Label]]:
     name, _, values = text.partition("=")
+    if not all(words := values.split(",")):
+        raise InputError(f"Cannot read --grid {text}; expected NAME=NUMBER,NUMBER,... or words.")
+    return name.replace("-", "_"), list(map(_value, words))
+
+
+def _value(word: str) -> Label:
     try:
-        return name.replace("-", "_"), [float(value) for value in values.split(",")]
-    except ValueError as error:
-        raise InputError(f"Cannot read --grid {text}; expected NAME=NUMBER,NUMBER,...") from error
+        return int(number) if (number := float(word)).is_integer() else number
+    except ValueError:
+        return WORDS.get(word.lower(), word)
+
+
+def _baseline(texts: Iterable[str], axes: Mapping[str, Iterable[Label]]) -> dict[str, Label]:
+    """The labels that --baseline names, checked before any training."""
+    baseline = {}
+    for text in texts:
+        name, _, word = text.partition("=")
+        labels = list(axes.get(name := name.replace("-", "_"), ()))
+        baseline[name] = word if word in labels else _value(word)
+        if baseline[name] not in labels or len(labels) < 2:
+            raise InputError(
+                f"--baseline {text} is no part of this sweep. Name one of several algorithms or "
+                "problems, or a value of --grid, as in algorithm=ac-dc."
+            )
+    return baseline

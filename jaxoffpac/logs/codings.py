@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxoffpac.logs.labels import NUMBER, Labels
+from jaxoffpac.logs.labels import Labels
+from jaxoffpac.spreadsheets import NUMBER
 
 UNSEEN = -1
 

@@ -10,12 +10,12 @@ from typing import Self
 
 import numpy as np
 
+from jaxoffpac.spreadsheets import NUMBER, as_cell
+
 Label = tuple[str, ...]
 
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 WHOLE = re.compile(r"-?(0|[1-9]\d*)(\.0)?")
 COMBINATION = re.compile(r"\(-?\d+(, -?\d+)+\)")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 SCIENTIFIC = re.compile(r"-?\d\.\d{6,}e[+-]\d\d")
 MISSING_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "null")
 GAP_WORDS = ("", *MISSING_WORDS, "n.a.", "nat", "none", "missing", "\\n", "-", "--", ".", "?")
@@ -94,11 +94,6 @@ class Labels:
         for label in self.texts:
             groups[_likeness(label)].append(label)
         return dict(groups)
-
-
-def as_cell(text: str) -> str:
-    """`text`, with an apostrophe if a spreadsheet would run it as a formula."""
-    return f"'{text}" if text.startswith(FORMULA_STARTS) and not NUMBER.fullmatch(text) else text
 
 
 def from_cell(text: str) -> str:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from jaxoffpac import folders
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import as_cell
 from jaxoffpac.logs.reading.layout import PARQUET_SUFFIXES
+from jaxoffpac.spreadsheets import as_cell
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,4 +1,4 @@
-"""Seeds by settings, in one compiled program."""
+"""Algorithms by problems by settings by seeds, through one compiled loop."""
 
 from jaxoffpac.sweeps.devices import use_all_cores
 from jaxoffpac.sweeps.interrupts import Interrupted

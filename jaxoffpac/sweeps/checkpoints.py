@@ -6,9 +6,10 @@ So a kill or a full disk at any moment leaves one whole snapshot.
 
 import functools
 import logging
+import math
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import index
 from pathlib import Path
@@ -52,8 +53,32 @@ def held(folder: Path) -> Iterator[None]:
         yield
 
 
+def divided(folder: Path, axes: Mapping[str, Sequence[Json]]) -> list[Path]:
+    """A checkpoint folder for each cell along `axes`. Without any axes, that is `folder` itself."""
+    labels = [[name, values] for name, values in axes.items()]
+
+    def check() -> None:
+        manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
+        begun = any(_snapshots(each, "*") for each in (folder, *_cells(folder)))
+        if begun and (then := manifest.get("cell_axes", [])) != labels:
+            raise InputError(
+                f"The checkpoint in {folder} was made with different algorithms, problems or "
+                f"choices ({then!s:.200}, now {labels!s:.200}). Use the same to resume it, or "
+                "another folder to start afresh."
+            )
+        if axes and not begun:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_manifest(folder, KIND, {"cell_axes": labels}, files=())
+
+    devices.on_first_host(check)
+    cells = range(math.prod(map(len, axes.values())))
+    return [folder / f"cell-{cell}" for cell in cells] if axes else [folder]
+
+
 def remove(folder: Path) -> None:
     """Delete a checkpoint, and its folder if that holds nothing else."""
+    for cell in _cells(folder):
+        remove(cell)
     (scratch := folder / SCRATCH).mkdir(exist_ok=True)
     for snapshot in _snapshots(folder, "*"):
         snapshot.rename(scratch / snapshot.name)
@@ -167,6 +192,11 @@ class Checkpoints:
                 ) from error
 
         devices.on_first_host(explained)
+
+
+def _cells(folder: Path) -> list[Path]:
+    own = (path for path in folder.glob("cell-*") if path.name.removeprefix("cell-").isdigit())
+    return [path for path in own if find_manifest(path).get("kind") == KIND]
 
 
 def _snapshots(folder: Path, group: int | str) -> list[Path]:

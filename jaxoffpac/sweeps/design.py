@@ -3,13 +3,12 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxoffpac import checks
 from jaxoffpac.algorithms.base import Algorithm
@@ -21,11 +20,7 @@ MAX_RECORDS = 100_000
 MAX_RUNS = 2**24
 MAX_STEPS = 2**53
 
-
-class Discounted(Protocol):
-    """What a grid over gamma asks of a problem."""
-
-    def check_discount(self, gamma: float) -> None: ...
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,16 +34,19 @@ class Design:
     def build(
         cls,
         algorithm: Algorithm,
-        problem: Discounted,
+        problem: object,
         seeds: int | Iterable[int],
-        grid: Mapping[str, ArrayLike],
-        steps: int,
+        grid: Mapping[str, object],
+        steps: int | None,
         record_every: int | Iterable[int] | None,
+        cells: int,
     ) -> Self:
+        """The design of one of a sweep's `cells`, whose `grid` holds only numbers."""
         axes = {name: _axis(algorithm, problem, name, values) for name, values in grid.items()}
+        steps = algorithm.default_steps if steps is None else steps
         design = cls(_seeds(seeds), axes, _schedule(steps, record_every))
-        if design.size > MAX_RUNS:
-            raise InputError(f"{design.size:,} runs is past the limit of {MAX_RUNS:,}.")
+        if (size := cells * design.size) > MAX_RUNS:
+            raise InputError(f"{size:,} runs is past the limit of {MAX_RUNS:,}.")
         names = [name for name in axes if name != "gamma"]
         for values in itertools.product(*(axes[name].tolist() for name in names)):
             algorithm.replace(**dict(zip(names, values, strict=True))).check()
@@ -69,6 +67,14 @@ class Design:
         return Run(self.seeds[seed_places], settings)
 
 
+def reusable(values: T) -> T | list[int]:
+    """`values`, in a form that every cell can read."""
+    match values:
+        case Iterator():
+            return list(itertools.islice(values, MAX_RUNS + 1))
+    return values
+
+
 def _whole(name: str, value: float, high: int) -> int:
     with suppress(TypeError, ValueError):
         if 1 <= value <= high and value % 1 == 0:
@@ -85,20 +91,19 @@ def _seeds(seeds: int | Iterable[int]) -> np.ndarray:
     return listed
 
 
-def _axis(algorithm: Algorithm, problem: Discounted, name: str, values: ArrayLike) -> np.ndarray:
-    fields = dataclasses.fields(algorithm)
-    numeric = [field.name for field in fields if field.metadata.get("pytree_node", True)]
-    numeric += [] if algorithm.average_reward else ["gamma"]
-    if name not in numeric:
-        fixed = any(field.name == name for field in fields)
-        reason = "changes the compiled program" if fixed else "is not a setting here"
-        raise InputError(f"grid: '{name}' {reason}. A grid can vary {', '.join(numeric)}.")
+def _axis(algorithm: Algorithm, problem: object, name: str, values: object) -> np.ndarray:
+    known = [field.name for field in dataclasses.fields(algorithm)]
+    known += [] if algorithm.average_reward else ["gamma"]
+    if name not in known:
+        raise InputError(
+            f"grid: '{name}' is not a setting here. A grid can vary {', '.join(known)}."
+        )
     axis = checks.numbers(f"grid['{name}']", values, ("values",))
     if len(np.unique(axis)) < len(axis):
         raise InputError(f"grid['{name}'] lists a value twice.")
     if name == "gamma":
         for gamma in axis:
-            problem.check_discount(gamma)
+            getattr(problem, "check_discount", checks.discount)(gamma)
     return axis
 
 

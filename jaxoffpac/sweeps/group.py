@@ -33,7 +33,7 @@ class Group:
             self._latest, _ = self._record()
         self.initial, self.diverged = self._measured(self._latest)
         self.curves = {
-            name: np.full((self.size, len(schedule)), np.nan, total.dtype)
+            name: np.full((self.size, len(schedule), *total.shape[1:]), np.nan, total.dtype)
             for name, total in (self.carry.totals | self.initial).items()
         }
 

@@ -30,7 +30,7 @@ WORDS_DRAWN_ALONE = 64
 
 T = TypeVar("T")
 Measure = Callable[..., Info]
-"""A function of the algorithm, its state and its source to named numbers."""
+"""A function of the algorithm, its state and its source to named numbers or arrays."""
 
 
 class Run(NamedTuple):
@@ -118,7 +118,8 @@ def first_step(job: Job, run: Run) -> tuple[optax.Params, ArrayTree, Info, Recor
     """All that one run computes, once: its first policy, a step's state and info, and a record."""
     job = job.of(run)
     state, noise = _beginning(job, run)
-    return job.algorithm.output(state), *job.step(state, noise), _record(job, run, state)
+    params, (stepped, info) = job.algorithm.output(state), job.step(state, noise)
+    return params, stepped, _single_numbers(info, run), _record(job, run, state)
 
 
 @jit_with(RUN_ONCE)
@@ -131,7 +132,7 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
         stepped, info = jax.eval_shape(lambda *given: job.step(*given), state, noise)
         # Matching the step's types now spares a second compilation later.
         state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
-        zeros = {name: jnp.zeros(()) for name in _checked("The step's info", info, run)}
+        zeros = {name: jnp.zeros(()) for name in _single_numbers(info, run)}
         return Carry(state, zeros, zeros)
 
     return _over_runs(layout.mesh, layout.tile, start_one, job, runs)
@@ -191,13 +192,24 @@ def _checked(origin: str, info: Info, run: Run) -> Info:
     if not isinstance(info, Mapping):
         raise InputError(f"{origin} must give a dict of named numbers, such as {{'norm': x}}.")
     for name, value in info.items():
-        if getattr(value, "shape", ()) or not jax.tree_util.all_leaves([value]):
+        if not jax.tree_util.all_leaves([value]):
             raise InputError(
-                f"{origin} gives several numbers as '{name}', and a curve takes one. "
-                "Reduce them, as with .mean(), or give each a name of its own."
+                f"{origin} gives several numbers as '{name}', and not as one array. "
+                "Give each a name of its own."
             )
         if name in ("seed", "step", *run.settings):
             raise InputError(f"{origin} gives '{name}', which names an axis. Choose another name.")
+    return info
+
+
+def _single_numbers(info: Info, run: Run) -> Info:
+    """A step's `info`, if each of its entries can be averaged into a curve."""
+    for name, value in _checked("The step's info", info, run).items():
+        if np.shape(value):
+            raise InputError(
+                f"The step's info gives several numbers as '{name}', and a curve takes one. "
+                "Reduce them, as with .mean(), or record them with measure."
+            )
     return info
 
 

@@ -1,7 +1,10 @@
 """A sweep's result: labelled arrays, their summary over seeds, and their files."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -13,22 +16,25 @@ import optax
 from chex import ArrayTree
 from flax import serialization, traverse_util
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.folders import output_folder
 from jaxoffpac.manifests import read_manifest
 from jaxoffpac.npz import read_arrays, write_arrays
+from jaxoffpac.spreadsheets import as_cell
+from jaxoffpac.sweeps import intervals
+from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.descriptions import Json
+from jaxoffpac.sweeps.intervals import Centre
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 KIND = "sweep"
 FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"
-CONFIDENCE = 0.95
 
 
 class Outcome(NamedTuple):
@@ -47,7 +53,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class SweepResult:
-    """Every array's axes are the grid's settings, then `seed`, then its own."""
+    """Every array's axes are any `algorithm` and `problem`, the grid's, `seed`, then its own."""
 
     curves: "xr.Dataset"
     """By `step`: the step's info averaged since the last record, and any measures. On a finite
@@ -58,7 +64,8 @@ class SweepResult:
     optimal: "xr.DataArray | None"
     """The best value of any policy, where it is known."""
     params: Any
-    """The final policies' parameters."""
+    """The final policies' parameters. If their shapes differ between algorithms, problems or
+    choices, this is a dict from those labels to each one's. So is `state`."""
     description: dict[str, Any]
     """The algorithm, its settings, the grid and the seeds."""
     state: Any = field(default=None)
@@ -93,49 +100,103 @@ class SweepResult:
             left = (best - curves["value"]) / np.where(gap > rounding, gap, np.nan)
             curves.setdefault("gap", left)
         reached = outcomes[0].recorded.max()
-        return cls._labelled(
+        first_records = (slice(None),) * len(shape) + (slice(reached),)
+        result = labelled(
             axes | {"step": np.array(schedule[:reached], int)},
-            {name: curve[..., :reached] for name, curve in curves.items()},
+            {name: curve[first_records] for name, curve in curves.items()},
             {"diverged": found.diverged, "policy": found.probs, "optimal": optimal},
             params=found.params,
             description=description,
             state=found.state,
         )
+        return cls(**vars(result))
 
-    def statistics(self, curve: str | None = None) -> "xr.Dataset":
-        """A curve's `mean` over the seeds that did not diverge, with a 95% `low` and `high`."""
-        import xarray as xr
+    def statistics(
+        self,
+        curve: str | None = None,
+        centre: Centre = "mean",
+        *,
+        pool: bool | None = None,
+        baseline: Mapping[str, Label] | None = None,
+    ) -> "xr.Dataset":
+        """A curve's `mean` over the `seeds` that did not diverge, with a 95% `low` and `high`.
 
-        values = self.curves[self._curve(curve)].where(~self.diverged).astype(float)
-        seeds = values.count("seed")
-        mean = values.sum("seed") / seeds.where(seeds > 0)
-        freedom = (seeds - 1).where(seeds > 1)
-        error = (((values - mean) ** 2).sum("seed") / freedom / seeds) ** 0.5
-        margin = error * xr.apply_ufunc(stdtrit, freedom, (1 + CONFIDENCE) / 2)
-        return xr.Dataset(
-            {"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": seeds}
-        )
+        The mean of one problem's runs has Student's interval. All else has a percentile
+        bootstrap's, which draws seeds anew within each problem.
 
-    def summary(self, curve: str | None = None) -> "pd.DataFrame":
-        """One row per combination of settings: `statistics` at the last step, and more."""
-        table = self.statistics(curve).isel(step=-1, drop=True)
-        table["diverged"] = self.diverged.sum("seed")
+        Args:
+            curve: By default `value`, or else `estimate`.
+            centre: "iqm" makes `mean` the interquartile mean: that of the middle half of the runs.
+            pool: Whether to take all problems' runs together. By default only "iqm" does.
+            baseline: A label on one or more axes, as in `{"algorithm": "AC-DC"}`. From each run,
+                the run there with the same seed and other labels is subtracted.
+        """
+        return self._statistics(self._runs(curve, baseline), centre, pool)
+
+    def summary(
+        self,
+        curve: str | None = None,
+        centre: Centre = "mean",
+        *,
+        pool: bool | None = None,
+        baseline: Mapping[str, Label] | None = None,
+    ) -> "pd.DataFrame":
+        """One row per combination of labels: `statistics` at the last step, and more."""
+        last = self._last_records()
+
+        def final(curve: str | None) -> "xr.Dataset":
+            runs = self._runs(curve, baseline).isel(step=last).drop_vars("step")
+            return self._statistics(runs, centre, pool)
+
+        table, over = final(curve), self._summarised_axes(centre, pool)
+        table["diverged"] = self.diverged.sum(over)
         if self.optimal is not None and self._curve(curve) == "value":
-            table["optimal"] = self.optimal
-            table["gap"] = self.statistics("gap")["mean"].isel(step=-1, drop=True)
+            if "problem" not in over and not baseline:
+                table["optimal"] = self.optimal
+            table["gap"] = final("gap")["mean"]
+        if np.ndim(last):
+            table["steps"] = self.curves["step"][last].drop_vars("step")
         if not table.dims:
             table = table.expand_dims(algorithm=[self.description["algorithm"]])
-        return table.to_dataframe()
+        return table.to_dataframe(table["mean"].dims)
 
-    def plot(self, curve: str | None = None, *, log: bool = False) -> "Figure":
-        """The mean of a curve and its interval, one line per combination of settings."""
-        from jaxoffpac.sweeps.curve_plot import plot_curves
+    def plot(
+        self,
+        curve: str | None = None,
+        *,
+        log: bool = False,
+        ax: "Axes | Sequence[Axes] | np.ndarray | None" = None,
+        centre: Centre = "mean",
+        pool: bool | None = None,
+        baseline: Mapping[str, Label] | None = None,
+    ) -> "Figure":
+        """`statistics`, with a line per combination of labels and a panel per problem.
 
-        curve = self._curve(curve)
-        optimal = self.optimal if curve == "value" else None
-        about = self.description["algorithm"], self.description["gamma"] is None
-        seeds = self.curves.sizes["seed"]
-        return plot_curves(self.statistics(curve), curve, optimal, *about, seeds, log)
+        `ax` is a Matplotlib `Axes` to draw all the lines on, or one for each problem.
+        """
+        from jaxoffpac.sweeps.curve_plot import LABELS, Chart
+
+        curve, sizes = self._curve(curve), self.curves.sizes
+        statistics = self.statistics(curve, centre, pool=pool, baseline=baseline)
+        over = self._summarised_axes(centre, pool)
+        per_step = {
+            cell["gamma"] is None for cell in self.description.get("cells", [self.description])
+        }
+        value = " or ".join(
+            "reward per step" if each else "expected return" for each in sorted(per_step)
+        )
+        quantity = (LABELS | {"value": value}).get(curve, curve)
+        if baseline:
+            quantity += f",\nminus that of {', '.join(map(str, baseline.values()))}"
+        counts = " by ".join(f"{sizes[axis]} {axis}s" for axis in over)
+        title = f"{'IQM' if centre == 'iqm' else 'mean'} and 95% interval, {counts}"
+        if "algorithm" not in sizes:
+            title = f"{self.description['algorithm']}: {title}"
+        optimal = (
+            self.optimal if curve == "value" and "problem" not in over and not baseline else None
+        )
+        runs = math.prod(sizes[axis] for axis in over)
+        return Chart(statistics, optimal, title, quantity, runs, log).draw(ax)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the arrays, the summary and the plot. Of several hosts, only the first writes."""
@@ -143,18 +204,20 @@ class SweepResult:
             return
         details = self.description | {"steps": self.curves["step"].values.tolist()}
         with output_folder(Path(folder), KIND, details, overwrite) as draft:
+            apart = self.description.get("params_by_cell")
+            params = list(self.params.values()) if apart else self.params
             parts = {
                 "diverged": self.diverged,
                 "optimal": self.optimal,
                 "curves": dict(self.curves),
-                "params": serialization.to_state_dict(self.params),
+                "params": serialization.to_state_dict(params),
             }
             flat = traverse_util.flatten_dict(parts, sep="/")
             arrays = {name: np.asarray(part) for name, part in flat.items() if part is not None}
             write_arrays(draft / "arrays.npz", arrays, compress=False)
             if self.policy is not None:
                 write_arrays(draft / "policy.npz", {"probs": self.policy.values})
-            self.summary().to_csv(draft / "summary.csv")
+            self.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
             self.plot().savefig(draft / "curves.png", dpi=130)
 
     @classmethod
@@ -170,42 +233,64 @@ class SweepResult:
             names = [name for name in flat if name.startswith("curves/")]
             curves = {name.removeprefix("curves/"): flat.pop(name) for name in names}
             params = traverse_util.unflatten_dict(flat, sep="/")["params"]
-            return cls._labelled(axes, curves, flat, params, description)
+            if description.get("params_by_cell"):
+                cells = {name: axes[name] for name in description["cell_axes"]}
+                params = by_cell(cells, [params[str(place)] for place in range(len(params))])
+            return cls(**vars(labelled(axes, curves, flat, params, description)))
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"The saved sweep in {folder} is damaged: {error}") from error
 
     def __repr__(self) -> str:
-        steps = self.curves["step"].values[-1]
-        title = f"{self.description['algorithm']}, {self._curve(None)} after {steps:,} steps"
-        return f"{title}\n{self.summary().to_string(float_format='{:.5g}'.format)}"
+        table, title = self.summary(), f"{self.description['algorithm']}, {self._curve(None)}"
+        if "steps" not in table:
+            title += f" after {self.curves['step'].values[-1]:,} steps"
+        return f"{title}\n{table.to_string(float_format='{:.5g}'.format)}"
 
-    @classmethod
-    def _labelled(
-        cls,
-        axes: Mapping[str, ArrayLike],
-        curves: Mapping[str, np.ndarray],
-        arrays: Mapping[str, np.ndarray | None],
-        params: optax.Params,
-        description: dict[str, Json],
-        state: ArrayTree | None = None,
-    ) -> Self:
+    def _runs(self, curve: str | None, baseline: Mapping[str, Label] | None) -> "xr.DataArray":
+        """A curve of each run, less that of its partner at `baseline`. NaN if either diverged."""
+        runs = self.curves[self._curve(curve)].where(~self.diverged).astype(float)
+        if not baseline:
+            return runs
+        known = {str(axis): runs[axis].values.tolist() for axis in self.diverged.dims[:-1]}
+        try:
+            places = {axis: known[axis].index(label) for axis, label in dict(baseline).items()}
+        except (KeyError, ValueError, TypeError) as error:
+            raise InputError(
+                f"baseline is {baseline!r:.100}; expected a dict from an axis to one of its "
+                f"labels. They are {known!r:.300}."
+            ) from error
+        return runs - runs.isel(places, drop=True)
+
+    def _summarised_axes(self, centre: Centre, pool: bool | None) -> list[str]:
+        if centre not in intervals.TRIMMED:
+            raise InputError(f"centre is {centre!r}; expected 'mean' or 'iqm'.")
+        pooled = (centre == "iqm" if pool is None else pool) and "problem" in self.diverged.dims
+        return ["problem", "seed"] if pooled else ["seed"]
+
+    def _statistics(self, runs: "xr.DataArray", centre: Centre, pool: bool | None) -> "xr.Dataset":
         import xarray as xr
 
-        def label(values: np.ndarray | None, *names: str) -> xr.DataArray:
-            coords = {name: axes[name] for name in names if name in axes}
-            return xr.DataArray(values, coords, names)
+        over = self._summarised_axes(centre, pool)
+        values, count = runs.transpose(..., *over).values, runs.count(over)
+        if "problem" in over:
+            found = intervals.stratified(values, centre)
+        elif centre == "iqm":
+            found = intervals.stratified(values[..., None, :], centre)
+        else:
+            found = intervals.student(values)
+        mean, low, high = (count.copy(data=each) for each in found)
+        return xr.Dataset({"mean": mean, "low": low, "high": high, "seeds": count})
 
-        *grid, seed, step = axes
-        policy, optimal = arrays.get("policy"), arrays.get("optimal")
-        return cls(
-            xr.Dataset({name: label(curve, *grid, seed, step) for name, curve in curves.items()}),
-            label(arrays["diverged"], *grid, seed),
-            None if policy is None else label(policy, *grid, seed, "state", "action"),
-            None if optimal is None else label(optimal, *grid),
-            params,
-            description,
-            state,
+    def _last_records(self) -> "int | xr.DataArray":
+        """The place of the last step, or of each algorithm's if some took more steps."""
+        if "algorithm" not in self.curves.dims:
+            return -1
+        filled = (
+            curve.notnull().any([axis for axis in curve.dims if axis not in ("algorithm", "step")])
+            for curve in self.curves.values()
         )
+        last = -1 - functools.reduce(operator.or_, filled)[:, ::-1].argmax("step")
+        return -1 if (last == -1).all() else last
 
     def _curve(self, name: str | None) -> str:
         known = [str(curve) for curve in self.curves]
@@ -214,3 +299,52 @@ class SweepResult:
         if name not in known:
             raise InputError(f"There is no curve '{name}'. Choose from {', '.join(known)}.")
         return name
+
+
+def labelled(
+    axes: Mapping[str, ArrayLike],
+    curves: Mapping[str, np.ndarray | None],
+    arrays: Mapping[str, np.ndarray | None],
+    params: optax.Params,
+    description: dict[str, Json],
+    state: ArrayTree | None = None,
+) -> SweepResult:
+    """The result whose arrays lie along `axes`, which end with `seed` and `step`."""
+    import xarray as xr
+
+    def label(values: np.ndarray | None, *names: str) -> xr.DataArray:
+        return xr.DataArray(values, {name: coords[name] for name in names if name in axes}, names)
+
+    def curve(name: str, values: np.ndarray | None) -> xr.DataArray:
+        own = (f"{name}_dim_{axis}" for axis in range(np.asarray(values).ndim - len(axes)))
+        return label(values, *axes, *own)
+
+    coords = {name: _coordinate(labels) for name, labels in axes.items()}
+    *grid, seed, _ = axes
+    policy, optimal = arrays.get("policy"), arrays.get("optimal")
+    return SweepResult(
+        xr.Dataset({name: curve(name, values) for name, values in curves.items()}),
+        label(arrays["diverged"], *grid, seed),
+        None if policy is None else label(policy, *grid, seed, "state", "action"),
+        None if optimal is None else label(optimal, *grid),
+        params,
+        description,
+        state,
+    )
+
+
+def by_cell(axes: Mapping[str, Sequence[Label]], trees: Sequence[ArrayTree]) -> dict:
+    """`trees` by their cells' labels: tuples of them, if there are several axes."""
+    places = itertools.product(*axes.values()) if len(axes) > 1 else next(iter(axes.values()))
+    return dict(zip(places, trees, strict=False))
+
+
+def _coordinate(labels: ArrayLike) -> np.ndarray:
+    """NumPy would turn the numbers among words into words."""
+    array = np.asarray(labels)
+    mixed = array.dtype.kind == "U" and array.tolist() != labels
+    return np.array(labels, object) if mixed else array
+
+
+def _as_text(label: Label) -> Label:
+    return as_cell(str(label)) if label == str(label) else label

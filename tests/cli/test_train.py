@@ -51,6 +51,9 @@ def test_flags_reach_the_algorithm_and_the_grid(tmp_path):
         ("train --seeds 0", "seeds is 0"),
         ("train --optimizer lion", "lion"),
         ("train --grid actor-step", "NAME=NUMBER"),
+        ("train --grid solver=td,cg", "solver is 'cg'"),
+        ("train --algorithm ac-dc,ace --solver td", "ace takes no --solver"),
+        ("train --baseline algorithm=ace", "no part of this sweep"),
         ("train --out . --overwrite", "not jaxoffpac's"),
     ],
 )
@@ -100,3 +103,27 @@ def test_a_busy_or_foreign_folder_is_refused_before_training(tmp_path, monkeypat
     assert main(SHORT.split()) == 2
     assert "not jaxoffpac's" in capsys.readouterr().err
     assert files_in(tmp_path) == [f"{folder}/manifest.json"]
+
+
+def test_several_algorithms_problems_and_choices_make_one_sweep(tmp_path, monkeypatch, capsys):
+    def stop(algorithms, problems, grid, **_):
+        given.extend([algorithms, problems, grid])
+        raise KeyboardInterrupt
+
+    given = []
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxoffpac.cli.train.sweep", stop)
+        flags = "--no-whiten --mode adjoint --grid solver=td,gtd --grid batch-size=8"
+        main(f"train --algorithm ac-dc,paper baird garnet:4,2,2 {flags}".split())
+    algorithms, problems, grid = given
+    chosen = [(each.estimator, each.form, each.mode, each.whiten) for each in algorithms.values()]
+    assert chosen == [("I", "direct", "adjoint", False), ("DR", "log", "adjoint", False)]
+    assert list(problems) == ["baird", "garnet:4,2,2"]
+    assert grid == {"solver": ["td", "gtd"], "batch_size": [8]}
+
+    flags = "--centre iqm --curve gap --baseline problem=garnet --no-pool"
+    assert main(f"{SHORT} {flags}".replace("garnet", "garnet garnet:10,3,3,1", 1).split()) == 0
+    assert "iqm of gap, minus the runs at problem=garnet" in capsys.readouterr().out
+    assert pd.read_csv("out/summary.csv")["problem"].tolist() == ["garnet", "garnet:10,3,3,1"]
+    assert not Path("out.checkpoint").exists()

@@ -158,7 +158,6 @@ def test_a_prime_number_of_steps_runs_in_long_blocks_and_skips_no_step():
     ("returned", "message"),
     [
         (lambda params: params, "measure must give a dict"),
-        (lambda params: {"row": params[0]}, "several numbers as 'row'"),
         (lambda params: {"pair": [1, 2]}, "several numbers as 'pair'"),
         (lambda params: {"step": 1}, "names an axis"),
     ],
@@ -204,7 +203,7 @@ def test_exact_curves_need_numbered_states():
         ({"optimizer": "lion"}, {}, "optimizer is 'lion'"),
         ({"critic_one": "joint", "estimator": "II"}, {}, "needs its critics on"),
         ({"optimizer": optax.sgd(1)}, {"grid": {"actor_step": [1]}}, "ready-made optimizer"),
-        ({}, {"grid": {"batch_size": [8]}}, "'batch_size' changes the compiled program"),
+        ({}, {"grid": {"batch_size": [8, 0]}}, "At batch_size=0: batch_size is 0"),
         ({}, {"grid": {"alpha": [1]}}, "'alpha' is not a setting"),
         ({}, {"grid": {"actor_step": [1, -1]}}, "actor_step is -1"),
         ({}, {"grid": {"gamma": [1.5]}}, "gamma is 1.5"),

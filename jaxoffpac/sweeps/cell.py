@@ -1,0 +1,125 @@
+"""One algorithm on one problem: all that is checked and prepared before its runs start."""
+
+import dataclasses
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.sweeps import loop, padding
+from jaxoffpac.sweeps.axes import Case
+from jaxoffpac.sweeps.checkpoints import Checkpoints
+from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
+from jaxoffpac.sweeps.design import Design
+from jaxoffpac.sweeps.exact import Exact
+from jaxoffpac.sweeps.fingerprint import fingerprint
+from jaxoffpac.sweeps.loop import Job
+from jaxoffpac.sweeps.plan import Plan, make_plan
+from jaxoffpac.sweeps.result import Outcome, SweepResult
+
+_first_step = jax.jit(loop.first_step)
+
+
+@dataclass(frozen=True)
+class Cell:
+    case: Case
+    design: Design
+    job: Job
+    exact: Exact | None
+    measure: Partial | None
+    store: Checkpoints | None = None
+
+    @classmethod
+    def prepare(cls, case: Case, design: Design, measure: Partial | None) -> Self:
+        source = case.algorithm.prepare(case.problem)
+        _warn_if_prepared(case, source, design)
+        exact = _exact(case.problem, case.evaluate)
+        job = Job(case.algorithm, source, tuple(filter(None, (exact, measure))))
+        return cls(case, design, job, exact, measure)
+
+    @cached_property
+    def outline(self) -> Hashable:
+        return padding.outline(self.job, self.case.problem)
+
+    @property
+    def description(self) -> dict[str, Json]:
+        return describe(self.case.algorithm, self.case.problem, self.design)
+
+    def curve_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one record of each curve, found without compiling."""
+        run = self.design.runs(np.array(0))
+        *_, info, record = _first_step.eval_shape(self.job.traceable(), run)
+        return {name: np.shape(value) for name, value in {**info, **record.measures}.items()}
+
+    def stored_in(self, folder: Path, schedule: list[int]) -> Self:
+        """This cell with a checkpoint, whose records come before the rest of `schedule`."""
+        run = self.design.runs(np.array(0))
+        marks = fingerprint(self.job, run, self.case.problem, self.exact, self.measure)
+        store = Checkpoints(folder, self.case.algorithm, self.description, marks, schedule)
+        design = dataclasses.replace(self.design, schedule=store.schedule)
+        return dataclasses.replace(self, design=design, store=store)
+
+    @property
+    def group_size(self) -> int | None:
+        """The number of runs that a checkpoint has in each snapshot."""
+        return self.store and self.store.group_size
+
+    def padded(self, like: Job) -> Self:
+        """This cell with the shapes of `like`, the largest job of its outline."""
+        job = padding.padded(self.job, like)
+        return dataclasses.replace(self, job=job, exact=self.exact and job.measures[0])
+
+    def plan(self, memory: float | None) -> Plan:
+        design, measure_bytes = self.design, self.exact.scratch_bytes if self.exact else 0
+        return make_plan(
+            self.job, design.size, design.schedule, measure_bytes, memory, self.group_size
+        )
+
+    def result(self, outcomes: list[Outcome]) -> SweepResult:
+        job, design, exact, optimal = self.job, self.design, self.exact, None
+        if exact:
+            shape = [len(values) if name == "gamma" else 1 for name, values in design.grid.items()]
+            gammas = design.grid.get("gamma", getattr(job.source, "gamma", exact.mdp.gamma))
+            optimal = exact.optimal(job.algorithm, np.reshape(gammas, shape))
+        axes = {**design.grid, "seed": design.seeds}
+        return SweepResult.assemble(outcomes, axes, design.schedule, optimal, self.description)
+
+
+def _warn_if_prepared(case: Case, source: object, design: Design) -> None:
+    """Warn of a setting in the grid that a user's `prepare`, which runs only once, has used up."""
+
+    def checksum(source: object) -> str:
+        return digest(filter(loop.is_numeric, jax.tree.leaves(source)))
+
+    algorithm = case.algorithm
+    for name in design.grid.keys() - {"gamma"} if has_own_prepare(algorithm) else ():
+        value = max(design.grid[name].tolist(), key=lambda value: value != getattr(algorithm, name))
+        if checksum(algorithm.replace(**{name: value}).prepare(case.problem)) != checksum(source):
+            note = f"The grid's '{name}' does not reach prepare, which runs once. Read it in step."
+            warnings.warn(f"{note} Or name its values in a dict, to prepare each.", stacklevel=1)
+
+
+def _exact(problem: object, evaluate: object) -> Exact | None:
+    if not isinstance(evaluate, FiniteMDP):
+        if evaluate is not True and evaluate is not False:
+            raise InputError(f"evaluate is {evaluate!r:.60}; expected True, False or a FiniteMDP.")
+        return Exact.build(problem) if evaluate and isinstance(problem, FiniteMDP) else None
+    if (shape := getattr(problem, "shape", None)) is None:
+        raise InputError(
+            f"evaluate needs numbered states, which {type(problem).__name__} lacks. Learn from "
+            "Transitions instead, or record the policy's value with measure."
+        )
+    if evaluate.shape != shape:
+        raise InputError(f"evaluate must be a FiniteMDP of the problem's shape, {shape}.")
+    allowed = getattr(problem, "allowed", None)
+    if np.any(~evaluate.offered & (True if allowed is None else allowed)):
+        raise InputError("evaluate bars actions that the problem allows. Give both one `allowed`.")
+    return Exact.build(evaluate)
