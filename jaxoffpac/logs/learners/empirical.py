@@ -1,5 +1,6 @@
 """The two critic equations on tables, solved over a whole log."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ class Solution(NamedTuple):
     """(S, A): those of the visits about which the log says nothing."""
     steps: int
     converged: bool
+    flow_from: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    """`flow` and `uncovered` from other start masses, which may be negative."""
 
     def td_errors(self, rows: Rows, gamma: float) -> np.ndarray:
         ahead = gamma * ~rows.terminated * self.values[rows.next_states]
@@ -96,20 +99,26 @@ class EmpiricalModel:
             policy = policy * known[:, None]
         average = normalised(self.counts.sum(1) * known)
         chain = self._chain(policy)
-        rewards = (policy * self.rewards).sum(1)
+        rewards, backwards = (policy * self.rewards).sum(1), chain.T.tocsr()
         values, value_steps, values_converged = _solve(chain, ~known, average, rewards, steps)
-        visits, flow_steps, flow_converged = _solve(chain.T.tocsr(), average, ~known, starts, steps)
+        visits, flow_steps, flow_converged = _solve(backwards, average, ~known, starts, steps)
         visits = np.maximum(visits, 0)
-        unseen = probs * ~(shown & known[:, None])
         unlisted = np.maximum(1 - probs.sum(1, keepdims=True), 0) / self.shape[1]
+        unseen = probs * ~(shown & known[:, None]) + unlisted
+
+        def flow_from(masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            reached = _solve(backwards, average, ~known, masses, steps)[0][:, None]
+            return reached * policy, reached * unseen
+
         return Solution(
             values=values,
             q=self.rewards + (self.successors @ values).reshape(self.shape),
             flow=visits[:, None] * policy,
             visits=visits,
-            uncovered=visits[:, None] * (unseen + unlisted),
+            uncovered=visits[:, None] * unseen,
             steps=max(value_steps, flow_steps),
             converged=values_converged and flow_converged,
+            flow_from=flow_from,
         )
 
     def _chain(self, policy: np.ndarray) -> sparse.csr_array:

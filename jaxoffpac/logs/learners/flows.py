@@ -5,10 +5,11 @@ Here u is the policy's probability of the logged action over the log's. A can be
 so both are solved as penalised least squares, in the norm of C = E[u x x^T], which is convex.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from jaxoffpac.logs.learners.bases import Basis
 from jaxoffpac.logs.learners.evidence import EVIDENCE_STEPS, next_precisions
@@ -29,6 +30,8 @@ class Flows(NamedTuple):
     """(P,): where the policy acts."""
     visits: np.ndarray
     """(N,): the weights, before they are multiplied by u."""
+    visits_from: Callable[[sparse.csr_array], np.ndarray]
+    """(G, N): the same from other start masses, (G, P), which may be negative."""
 
 
 def solve_flows(
@@ -47,12 +50,12 @@ def solve_flows(
     )
     normals, moments = matrices.transpose(0, 2, 1) @ duals, np.einsum("fij,fi->fj", duals, earned)
 
-    def predict(thetas: np.ndarray, alphas: np.ndarray) -> Flows:
+    def predict(thetas: np.ndarray, alphas: np.ndarray) -> tuple[np.ndarray, ...]:
         values, visits = _predict(basis, acting, decisions.folds, thetas, alphas)
         if logged is acting:
-            return Flows(values[:size], values, visits[:size])
+            return values[:size], values, visits[:size]
         logged_values, visits = _predict(basis, logged, decisions.folds[:size], thetas, alphas)
-        return Flows(logged_values, values, visits)
+        return logged_values, values, visits
 
     # The penalties follow the noise of a first solution, which all folds share.
     normal, moment, penalties = normals.mean(0), moments.mean(0), np.where(groups, 1.0, NO_PENALTY)
@@ -64,7 +67,21 @@ def solve_flows(
         wanted = variance * next_precisions(normal, moment, groups, penalties)[1]
         penalties = np.where(groups, np.clip(wanted, *PENALTY_RANGE), NO_PENALTY)
     normals += np.diag(basis.undersmoothing * penalties)
-    return predict(_solve(normals, moments), np.einsum("fij,fj->fi", duals, _solve(normals, born)))
+
+    def alphas(births: np.ndarray) -> np.ndarray:
+        return np.einsum("fij,fj->fi", duals, _solve(normals, births))
+
+    def visits_from(masses: sparse.csr_array) -> np.ndarray:
+        by_place, none = masses.tocsc(), np.zeros((len(masses.indptr) - 1, len(groups)))
+        births = [none.copy() for _ in born]
+        for fold, own in enumerate(births):
+            for places in _chunks(np.flatnonzero(decisions.folds == fold)):
+                own += by_place[:, places] @ _features(basis, acting, places)
+        each = (alphas(_others(np.array(group))) for group in zip(*births, strict=True))
+        return _predict(basis, logged, decisions.folds[:size], *each)
+
+    here, values, visits = predict(_solve(normals, moments), alphas(born))
+    return Flows(here, values, visits, visits_from)
 
 
 def _moments(

@@ -1,6 +1,7 @@
 """Cross-fitting: each place gets its prediction from a model that did not see its unit."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -82,6 +83,27 @@ def cross_fit(
             best, best_losses = Winner(candidate.name, predictions, sum(losses)), np.array(losses)
     assert best is not None
     return best
+
+
+class Memory:
+    """`cross_fit`, which is not repeated for the same candidates and data."""
+
+    def __init__(self) -> None:
+        self._winners: dict[tuple[int, bytes], Winner] = {}
+
+    def cross_fit(
+        self,
+        candidates: Sequence[Candidate],
+        sample: Sample,
+        folds: np.ndarray,
+        loss: Callable[[np.ndarray, np.ndarray], float] = squared_error,
+    ) -> Winner:
+        digest = hashlib.sha256()
+        for part in *sample, folds:
+            digest.update(np.ascontiguousarray(part).data)
+        if (key := (id(candidates), digest.digest())) not in self._winners:
+            self._winners[key] = cross_fit(candidates, sample, folds, loss)
+        return self._winners[key]
 
 
 def training_rows(folds: np.ndarray, fold: int) -> np.ndarray:

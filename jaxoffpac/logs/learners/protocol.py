@@ -1,9 +1,11 @@
 """What a learner is given, and what it returns."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+from scipy import sparse
 
 from jaxoffpac.logs.structure import Decisions
 
@@ -47,12 +49,24 @@ class Coverage(NamedTuple):
     """For tables: how many rows stand behind the policy's decisions and the log's."""
 
 
+class Weighting(NamedTuple):
+    """What turns the rows' TD errors into the correction of one estimate."""
+
+    weights: np.ndarray
+    """(N,)."""
+    unseen_variance: float = 0.0
+
+
+Contrasts = Callable[[sparse.csr_array], Iterator[Weighting]]
+"""For each row m of (G, N) masses, the weighting of the sum of m (Qbar(s) - g Qbar(s'))."""
+
+
 class Critics(NamedTuple):
     """A policy's Q and weights, as far as the scores need them."""
 
     name: str
-    start_values: np.ndarray
-    """(M,): Qbar at each start."""
+    values: np.ndarray
+    """(P,): Qbar."""
     errors: np.ndarray
     """(N,): delta = r + g Qbar(s') - Q(s, a)."""
     weights: np.ndarray
@@ -63,8 +77,11 @@ class Critics(NamedTuple):
     """(N,): like `weights`, for the row's state whatever its action."""
     actions: ActionValues
     coverage: Coverage
+    contrasts: Contrasts
     markov: bool
     """Whether the weights rest on states being Markov."""
+    tabular: bool = False
+    """Whether each state and action has a number of its own, so that there is no model to err."""
     unseen_variance: float = 0.0
     """What no row can show: the variance due to pairs that the log lacks."""
     kept: np.ndarray | float = 1.0
@@ -87,6 +104,18 @@ class Learner(Protocol):
     def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
         """The direct, ratio and doubly robust values, each on rows that its critics did not see."""
         ...
+
+
+def ahead_of(decisions: Decisions, masses: sparse.csr_array) -> sparse.csr_array:
+    """(G, P): the rows' (G, N) masses, discounted and moved to the places that they lead to."""
+    size = len(decisions)
+    moves = decisions.discounts, decisions.ahead, np.arange(size + 1)
+    return masses @ sparse.csr_array(moves, (size, len(decisions.steps)))
+
+
+def dense_rows(masses: sparse.csr_array) -> Iterator[np.ndarray]:
+    """One at a time, since each is as long as the log."""
+    return (masses[[row]].toarray()[0] for row in range(len(masses.indptr) - 1))
 
 
 def effective_rows(weights: np.ndarray) -> float:

@@ -1,15 +1,17 @@
 """Critics that pool across states: cross-fitted models of outcomes and of the logging policy."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+from scipy import sparse
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.bases import Basis
 from jaxoffpac.logs.learners.behaviour import log_loss, tempered
-from jaxoffpac.logs.learners.flows import solve_flows
-from jaxoffpac.logs.learners.folds import Candidate, Sample, cross_fit
+from jaxoffpac.logs.learners.flows import Flows, solve_flows
+from jaxoffpac.logs.learners.folds import Candidate, Memory, Sample, cross_fit
 from jaxoffpac.logs.learners.inputs import Inputs, inputs_of
 from jaxoffpac.logs.learners.protocol import (
     ActionValues,
@@ -17,6 +19,9 @@ from jaxoffpac.logs.learners.protocol import (
     Coverage,
     Critics,
     Three,
+    Weighting,
+    ahead_of,
+    dense_rows,
     effective_rows,
 )
 from jaxoffpac.logs.structure import Decisions
@@ -37,6 +42,8 @@ class Regressions:
     """For a long horizon."""
     steps: int
     converged: bool
+    memory: Memory = dataclasses.field(default_factory=Memory)
+    """The fits that no policy changes: of the logging policy, and of the last step's rewards."""
 
     def critics(self, decisions: Decisions, choices: Choices) -> Critics:
         if len(decisions.steps) * decisions.num_actions > MOST_CELLS:
@@ -56,9 +63,18 @@ class Regressions:
         ratios = probs[rows, actions] / (behaviour[rows, actions] if chances is None else chances)
         if decisions.short:
             name, q = self._backwards(decisions, inputs.table, probs)
-            visits = _products(decisions, ratios)
+            visits = _products(decisions, ratios, (decisions.steps == 0) / len(decisions.starts))
+            visits_from = functools.partial(_each_products, decisions, ratios)
         else:
-            name, q, visits = self._flowing(decisions, inputs, ratios)
+            name, q, (_, _, visits, visits_from) = self._flowing(decisions, inputs, ratios)
+
+        def reweighed(masses: sparse.csr_array) -> Iterator[np.ndarray]:
+            # A group's own rows need no basis, which would blur its edges.
+            onward = visits_from(ahead_of(decisions, masses.multiply(ratios - 1).tocsr()))
+            return (
+                (own + later) * ratios
+                for own, later in zip(dense_rows(masses), onward, strict=True)
+            )
 
         rare = rare_actions(behaviour[rows], actions)
         strays = np.sum(rare * given[rows], 1) + missing[rows]
@@ -66,11 +82,11 @@ class Regressions:
         found = ActionValues(q, behaviour, rows)
         values = np.sum(probs * q, 1)
         return self._critics(
-            decisions, name, values, q[rows, actions], visits, ratios, found, coverage
+            decisions, name, values, q[rows, actions], visits, ratios, found, coverage, reweighed
         )
 
     def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three:
-        direct = float(decisions.start_weights @ critics.start_values)
+        direct = float(decisions.start_weights @ critics.values[decisions.starts])
         ratio, correction = (
             critics.weights @ decisions.log.rewards,
             critics.weights @ critics.errors,
@@ -86,7 +102,9 @@ class Regressions:
                 places = stages == stage
                 actions = decisions.actions[places[:size]]
                 sample = Sample(inputs[places], actions, actions, decisions.num_actions)
-                found = cross_fit(self.behaviours, sample, decisions.folds[places], log_loss)
+                found = self.memory.cross_fit(
+                    self.behaviours, sample, decisions.folds[places], log_loss
+                )
                 behaviour[places] = tempered(found.predictions, actions)
         return behaviour
 
@@ -102,7 +120,8 @@ class Regressions:
             sample = Sample(
                 inputs[rows], decisions.actions[rows], targets[rows], decisions.num_actions
             )
-            found = cross_fit(self.outcomes, sample, decisions.folds[rows])
+            fit = cross_fit if names else self.memory.cross_fit
+            found = fit(self.outcomes, sample, decisions.folds[rows])
             q[rows] = np.clip(found.predictions, least[step], most[step])
             values[rows] = np.sum(probs[rows] * q[rows], 1)
             names.append(found.name)
@@ -110,18 +129,18 @@ class Regressions:
 
     def _flowing(
         self, decisions: Decisions, inputs: Inputs, ratios: np.ndarray
-    ) -> tuple[str, np.ndarray, np.ndarray]:
+    ) -> tuple[str, np.ndarray, Flows]:
         """Q as a state's value on the basis, plus a model of each action's advantage over it."""
-        _, values, visits = solve_flows(
+        flows = solve_flows(
             decisions, self.basis(inputs, effective_rows(ratios)), inputs, inputs, ratios
         )
-        targets = decisions.log.rewards + decisions.discounts * values[decisions.ahead]
-        surprises = targets - values[: len(decisions)]
+        targets = decisions.log.rewards + decisions.discounts * flows.values[decisions.ahead]
+        surprises = targets - flows.logged_values
         sample = Sample(inputs.table, decisions.actions, surprises, decisions.num_actions)
         # With one action there is no advantage to find.
         candidates = self.outcomes[: None if decisions.num_actions > 1 else 1]
         found = cross_fit(candidates, sample, decisions.folds)
-        return found.name, _possible(decisions, values[:, None] + found.predictions), visits
+        return found.name, _possible(decisions, flows.values[:, None] + found.predictions), flows
 
     def _continuous(self, decisions: Decisions, inputs: Inputs, chosen: np.ndarray) -> Critics:
         """The action is one more input, so the flow equation weighs it along with the state."""
@@ -132,7 +151,13 @@ class Regressions:
         logged = Inputs(np.hstack([inputs.table[:size], taken]), numeric, inputs.clocks)
         acting = Inputs(np.hstack([inputs.table, chosen]), numeric, inputs.clocks)
         ones, zeros = np.ones(size), np.zeros(size, int)
-        q, values, visits = solve_flows(decisions, self.basis(logged, size), logged, acting, ones)
+        basis = self.basis(logged, size)
+        q, values, visits, visits_from = solve_flows(decisions, basis, logged, acting, ones)
+
+        def reweighed(masses: sparse.csr_array) -> np.ndarray:
+            return visits_from(
+                masses @ sparse.eye_array(size, len(folds)) - ahead_of(decisions, masses)
+            )
 
         surprises = decisions.log.rewards + decisions.discounts * values[decisions.ahead] - q
         sample = Sample(np.vstack([logged.table, acting.table]), zeros, surprises, 1)
@@ -150,11 +175,17 @@ class Regressions:
         coverage = Coverage(_share(far[0], visits), float(far[1].mean()))
         actions = ActionValues(q, ones[:, None], np.arange(size))
         critics = self._critics(
-            decisions, found.name, values, q[:, 0], visits, ones, actions, coverage
+            decisions, found.name, values, q[:, 0], visits, ones, actions, coverage, reweighed
         )
         missed = _local_miss(critics.errors, np.linalg.norm(taken - chosen[:size], axis=1))
-        bias = missed * visits.sum()
-        return critics._replace(unseen_variance=critics.unseen_variance + bias**2)
+
+        def widened(weights: np.ndarray, unseen_variance: float) -> Weighting:
+            return Weighting(weights, unseen_variance + (missed * weights.sum()) ** 2)
+
+        return critics._replace(
+            unseen_variance=widened(visits, critics.unseen_variance).unseen_variance,
+            contrasts=lambda masses: (widened(*each) for each in critics.contrasts(masses)),
+        )
 
     def _critics(
         self,
@@ -166,22 +197,27 @@ class Regressions:
         ratios: np.ndarray,
         actions: ActionValues,
         coverage: Coverage,
+        reweighed: Callable[[sparse.csr_array], Iterable[np.ndarray]],
     ) -> Critics:
         errors = decisions.log.rewards + decisions.discounts * values[decisions.ahead] - q
-        # The bias that two approximate critics share shows in no row. Their quarrel stands for it.
         on_basis = not (decisions.short and decisions.num_actions)
-        quarrel = float(visits * ratios @ errors) if on_basis else 0.0
+
+        def weighting(weights: np.ndarray) -> Weighting:
+            # The bias that two approximate critics share shows in no row. Their quarrel stands in.
+            return Weighting(weights, on_basis * float(weights @ errors) ** 2 / 2)
+
         return Critics(
             name,
-            values[decisions.starts],
+            values,
             errors,
             visits * ratios,
             errors,
             visits,
             actions,
             coverage,
+            lambda masses: map(weighting, reweighed(masses)),
             markov=on_basis,
-            unseen_variance=quarrel**2 / 2,
+            unseen_variance=weighting(visits * ratios).unseen_variance,
             steps=self.steps,
             converged=self.converged,
         )
@@ -193,13 +229,19 @@ def rare_actions(behaviour: np.ndarray, actions: np.ndarray) -> np.ndarray:
     return (behaviour < RARE_SHARE * counts / len(actions)) | (counts == 0)
 
 
-def _products(decisions: Decisions, ratios: np.ndarray) -> np.ndarray:
-    """(N,): the discounted product of the ratios of each row's earlier steps."""
-    visits = np.full(len(decisions), 1 / len(decisions.starts))
+def _products(decisions: Decisions, ratios: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """(N,): each row's mass, and those of its earlier steps times the discounted ratios since."""
+    visits = masses.copy()
     for step in range(1, decisions.steps.max() + 1):
         rows = np.flatnonzero(decisions.steps == step)
-        visits[rows] = decisions.gamma * visits[rows - 1] * ratios[rows - 1]
+        visits[rows] += decisions.gamma * visits[rows - 1] * ratios[rows - 1]
     return visits
+
+
+def _each_products(
+    decisions: Decisions, ratios: np.ndarray, masses: sparse.csr_array
+) -> Iterator[np.ndarray]:
+    return (_products(decisions, ratios, each) for each in dense_rows(masses))
 
 
 def _local_miss(errors: np.ndarray, distances: np.ndarray) -> float:

@@ -4,14 +4,24 @@ A table is fitted to the very rows that it scores, since its effect on their err
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.encoding import crossed
 from jaxoffpac.logs.learners.empirical import EmpiricalModel, Rows, Solution, normalised
-from jaxoffpac.logs.learners.protocol import ActionValues, Choices, Coverage, Critics, Three
+from jaxoffpac.logs.learners.protocol import (
+    ActionValues,
+    Choices,
+    Coverage,
+    Critics,
+    Three,
+    Weighting,
+    dense_rows,
+)
 from jaxoffpac.logs.structure import Decisions
 
 SUPPORT_BANDS = {"0": 0, "1": 1, "2-9": 2, "10-99": 10, "100-999": 100, "1,000+": 1_000}
@@ -23,8 +33,8 @@ class Cells(NamedTuple):
     rows: Rows
     probs: np.ndarray
     """(cells, A)."""
-    starts: np.ndarray
-    """(M,)."""
+    places: np.ndarray
+    """(P,): each one's cell."""
 
     @classmethod
     def of(cls, decisions: Decisions, choices: Choices) -> Self:
@@ -43,10 +53,13 @@ class Cells(NamedTuple):
             log.terminated,
             decisions.propensities,
         )
-        return cls(rows, choices.table[index], cells[decisions.starts])
+        return cls(rows, choices.table[index], cells)
 
-    def masses(self, start_weights: np.ndarray) -> np.ndarray:
-        return np.bincount(self.starts, start_weights, self.rows.shape[0])
+    def masses(self, decisions: Decisions) -> np.ndarray:
+        """(cells,): what each counts for as a start."""
+        return np.bincount(
+            self.places[decisions.starts], decisions.start_weights, self.rows.shape[0]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,24 +70,37 @@ class Tables:
     def critics(self, decisions: Decisions, choices: Choices) -> Critics:
         cells = Cells.of(decisions, choices)
         rows, model = cells.rows, EmpiricalModel(cells.rows, decisions.gamma)
-        found = model.solve(cells.probs, cells.masses(decisions.start_weights), self.steps)
+        found = model.solve(cells.probs, cells.masses(decisions), self.steps)
         weights = found.flow.ravel()[rows.pairs] * model.shares
         errors = found.td_errors(rows, model.gamma)
         # A row that returns to its state inflates its own weight, which would go with the row.
         loops = (rows.next_states == rows.states) & ~rows.terminated
         kept = 1 - loops * model.gamma * weights / np.maximum(found.visits[rows.states], 1e-300)
-        noise, unseen_variance = _fresh_errors(rows, model, found, errors, kept)
+        noise, typical = _fresh_errors(rows, model, found, errors, kept)
+
+        def contrasts(masses: sparse.csr_array) -> Iterator[Weighting]:
+            for own in dense_rows(masses):
+                here = np.bincount(rows.states, own, rows.shape[0])
+                there = np.bincount(rows.next_states, own * decisions.discounts, rows.shape[0])
+                flow, uncovered = found.flow_from(here - there)
+                yield Weighting(
+                    flow.ravel()[rows.pairs] * model.shares, typical * np.sum(uncovered**2)
+                )
+
         return Critics(
             "tables",
-            found.values[cells.starts],
+            found.values[cells.places],
             errors,
             weights,
             noise,
             (found.visits / np.maximum(model.counts.sum(1), 1))[rows.states],
             ActionValues(found.q, model.behaviour, rows.states),
             _coverage(model.counts, found),
+            contrasts,
             markov=True,
-            unseen_variance=unseen_variance,
+            tabular=True,
+            # As if each unseen pair were known from one typical row.
+            unseen_variance=typical * float(np.sum(found.uncovered**2)),
             kept=kept,
             steps=found.steps,
             converged=found.converged,
@@ -88,7 +114,7 @@ class Tables:
             return None
         halves = [cells.rows.select(half) for half in (even, ~even)]
         models = [EmpiricalModel(half, gamma) for half in halves]
-        masses, estimates = cells.masses(decisions.start_weights), []
+        masses, estimates = cells.masses(decisions), []
         for model, scored, other in zip(models, halves[::-1], models[::-1], strict=True):
             try:
                 found = model.solve(cells.probs, masses, self.steps)
@@ -104,17 +130,16 @@ class Tables:
 def _fresh_errors(
     rows: Rows, model: EmpiricalModel, found: Solution, errors: np.ndarray, kept: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Each row's error as if it had not been fitted, and the variance due to unseen pairs.
+    """Each row's error as if it had not been fitted, and the variance of a typical row.
 
     Fitted errors are too small: by a known factor where a pair has several rows, and wholly
     where it has one. Those are measured from their state's mean instead.
     """
     state_means = (model.behaviour * found.q).sum(1, keepdims=True)
     surprises = errors + (found.q - state_means).ravel()[rows.pairs]
-    # As if each unseen pair were known from one typical row.
-    unseen_variance = float(np.mean(surprises**2) * np.sum(found.uncovered**2))
     others = np.maximum(1 - model.shares, 1e-12)
-    return np.where(model.shares < 1, errors / np.sqrt(others), kept * surprises), unseen_variance
+    fresh = np.where(model.shares < 1, errors / np.sqrt(others), kept * surprises)
+    return fresh, float(np.mean(surprises**2))
 
 
 def _coverage(counts: np.ndarray, found: Solution) -> Coverage:

@@ -1,18 +1,22 @@
 """One path from a policy's choices to its report: learner, scores, intervals, checks."""
 
+import dataclasses
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
-from jaxoffpac.logs.learners.protocol import Choices, Critics, Three, effective_rows
+from jaxoffpac.logs.learners.protocol import Choices, Critics, Learner, Three, effective_rows
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.structure import Decisions, step_numbers
 from jaxoffpac.logs.summary import summarise
 from jaxoffpac.logs.verdict import critic_checks, scores
-from jaxoffpac.logs.verdict.changes import largest_changes
+from jaxoffpac.logs.verdict.groups import explain
 from jaxoffpac.logs.verdict.intervals import Estimate, Interval
 from jaxoffpac.logs.verdict.log_checks import log_warnings
 from jaxoffpac.logs.verdict.report import Report
+from jaxoffpac.logs.verdict.sensitivity import sensitivity_of
 
 MAX_OMITTED_SHARE = 0.05
 # The critics may miss the logged return by so many standard errors, or so much of the gain's.
@@ -28,6 +32,15 @@ CONTINUOUS_CAVEAT = (
 )
 
 
+class Appraisal(NamedTuple):
+    report: Report
+    """With its figures and checks, and no explanation."""
+    value: Estimate
+    gain: Interval
+    critics: Critics
+    surprises: tuple[float, float]
+
+
 def assess(
     whole: Log,
     decisions: Decisions,
@@ -37,8 +50,31 @@ def assess(
     omitted: np.ndarray | None = None,
 ) -> Report:
     """The report on `decisions`, which are all or part of the log `whole`."""
-    log, units = decisions.log, decisions.log.units
     learner = choose_learner(wanted, decisions, choices, steps)
+    return explained(appraise(whole, decisions, choices, learner, omitted), decisions, choices)
+
+
+def explained(appraisal: Appraisal, decisions: Decisions, choices: Choices) -> Report:
+    report, _, gain, critics, surprises = appraisal
+    words, groups, changes, _ = explain(decisions, choices, critics, surprises)
+    positive = gain.estimate * (gain.estimate > report.rounding)
+    return dataclasses.replace(
+        report,
+        policy_in_words=words,
+        groups=groups,
+        changes=changes,
+        sensitivity=sensitivity_of(decisions, choices, critics, positive),
+    )
+
+
+def appraise(
+    whole: Log,
+    decisions: Decisions,
+    choices: Choices,
+    learner: Learner,
+    omitted: np.ndarray | None = None,
+) -> Appraisal:
+    log, units = decisions.log, decisions.log.units
     critics = learner.critics(decisions, choices)
     value, logged = scores.policy_value(decisions, critics), scores.logged_value(decisions, learner)
     if not np.isfinite([value.mean, logged.mean]).all():
@@ -53,7 +89,7 @@ def assess(
         paired = value.minus(modelled).interval(units, surprises)
         gain = Interval(gain.estimate, min(gain.low, paired.low), max(gain.high, paired.high))
         # A model's miss may be its own bias, whatever else could explain it.
-        is_excused = critics.name == "tables" and not _errs_by_step(decisions, critics)
+        is_excused = critics.tabular and not _errs_by_step(decisions, critics)
         if not is_excused and (missed := _missed(modelled, logged, value, units)):
             warnings.append(missed)
             value, gain = value._replace(mean=logged.mean + paired.estimate), paired
@@ -71,17 +107,18 @@ def assess(
         )
     interval = _possible(interval, whole, decisions)
     gain = gain._replace(estimate=float(np.clip(interval.estimate - logged.mean, *gain[1:])))
-    return Report(
+    report = Report(
         value=interval,
         logged=_possible(logged.interval(units, surprises), whole, decisions),
         gain=gain,
         warnings=warnings,
         diagnostics=_diagnostics(decisions, critics, three),
-        changes=largest_changes(log, choices, critics.visits),
+        changes=[],
         log=summarise(whole) | {"assumptions": notes},
         settings={},
         caveats=_caveats(decisions, critics),
     )
+    return Appraisal(report, value, gain, critics, surprises)
 
 
 def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int) -> Report:
@@ -90,9 +127,19 @@ def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int)
     logged = scores.logged_value(decisions, choose_learner(wanted, decisions, choices, steps))
     surprises = scores.extreme_surprises(log, log, log.rewards - log.rewards.mean())
     interval = _possible(logged.interval(log.units, surprises), log, decisions)
-    changes = largest_changes(log, choices, np.ones(len(log)))
+    words, groups, changes, _ = explain(decisions, choices)
+    warnings, summary = log_warnings(log, decisions.gamma), summarise(log)
     return Report(
-        None, interval, None, log_warnings(log, decisions.gamma), {}, changes, summarise(log), {}
+        None,
+        interval,
+        None,
+        warnings,
+        {},
+        changes,
+        summary,
+        {},
+        policy_in_words=words,
+        groups=groups,
     )
 
 
@@ -151,7 +198,7 @@ def _notes(whole: Log, decisions: Decisions, critics: Critics) -> list[str]:
 def _caveats(decisions: Decisions, critics: Critics) -> tuple[str, ...]:
     if decisions.short and not decisions.num_actions:
         return (CONTINUOUS_CAVEAT,)
-    is_approximate = critics.markov and critics.name != "tables" and decisions.horizon != 1
+    is_approximate = critics.markov and not critics.tabular and decisions.horizon != 1
     return (CAVEAT,) * is_approximate
 
 

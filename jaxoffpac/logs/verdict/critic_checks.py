@@ -53,9 +53,8 @@ def critic_warnings(
 
 def _support(decisions: Decisions, critics: Critics) -> Iterator[str]:
     if (share := critics.coverage.uncovered) > uncovered_limit(critics):
-        tables = critics.name == "tables"
-        valued = "as if it acted like the log there" if tables else "by extrapolation"
-        timed = tables and (decisions.horizon or 0) > 1
+        valued = "as if it acted like the log there" if critics.tabular else "by extrapolation"
+        timed = critics.tabular and (decisions.horizon or 0) > 1
         advice = " If a time limit ends the episodes, mark them as truncated." * timed
         yield (
             f"{share:.1%} of the policy's decisions are actions or states that the evaluated rows "
@@ -122,7 +121,7 @@ def _history(decisions: Decisions, critics: Critics) -> Iterator[str]:
         cause = "the step of the episode. Mark time limits as truncated, or add the step"
         tests[cause] = strongest(dependence(critics.errors, each) for each in groupings)
     for cause, found in tests.items():
-        if found.chance < HISTORY_CHANCE and found.share > HISTORY_SHARES[critics.name == "tables"]:
+        if found.chance < HISTORY_CHANCE and found.share > HISTORY_SHARES[critics.tabular]:
             yield f"States are not Markov: outcomes depend on {cause} to --state or --features."
             return
 

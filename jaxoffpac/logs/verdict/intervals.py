@@ -1,5 +1,6 @@
 """Estimates with each row's influence, and intervals that allow for an outcome not yet seen."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ from scipy import special
 
 TAIL = 0.025
 LEAST_IMAGINED = 1 / 3
+# A gain this small beside the returns is the solver's rounding.
+NEGLIGIBLE = 1e-9
 
 
 class Interval(NamedTuple):
@@ -15,6 +18,15 @@ class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
+
+    def rounded(self, number: float, scale: float) -> str:
+        """With two digits of the width, or failing that four of `scale`, the returns' size."""
+        width = self.high - self.low
+        digits, size = (2, width) if width > NEGLIGIBLE * scale else (4, scale or 1)
+        return f"{number:z,.{max(digits - 1 - math.floor(math.log10(size)), 0)}f}"
+
+    def in_words(self, scale: float) -> str:
+        return "{} ({} to {})".format(*(self.rounded(number, scale) for number in self))
 
 
 class Estimate(NamedTuple):
@@ -40,7 +52,9 @@ class Estimate(NamedTuple):
     def standard_error(self, units: np.ndarray) -> float:
         return float(np.sum(np.bincount(units, self.influence) ** 2) + self.unseen_variance) ** 0.5
 
-    def interval(self, units: np.ndarray, surprises: tuple[float, float]) -> Interval:
+    def interval(
+        self, units: np.ndarray, surprises: tuple[float, float], tail: float = TAIL
+    ) -> Interval:
         """Over independent `units`, (N,), given the worst and the best surprise that a row can be.
 
         Each end imagines one more row, of typical weight, with the surprise that pulls that way.
@@ -62,19 +76,19 @@ class Estimate(NamedTuple):
             mass = max(imagined**2 / (imagined**2 + variance / 2), LEAST_IMAGINED)
             spread = np.sqrt(variance + mass * imagined**2)
             skew = 2 * (np.sum((influences / spread) ** 3) + mass * (imagined / spread) ** 3)
-            stretch = special.stdtrit(freedom, 1 - TAIL) / special.ndtri(1 - TAIL)
-            return float(mass * imagined + spread * stretch * _upper_quantile(skew))
+            stretch = special.stdtrit(freedom, 1 - tail) / special.ndtri(1 - tail)
+            return float(mass * imagined + spread * stretch * _upper_quantile(skew, tail))
 
         below, above = reach(-influences, -pulls.min()), reach(influences, pulls.max())
         return Interval(self.mean, self.mean - below, self.mean + above)
 
 
-def _upper_quantile(skew: float) -> float:
+def _upper_quantile(skew: float, tail: float) -> float:
     """Of the standardised gamma distribution with that skew, or the normal one's if further."""
     if skew < 1e-4:
-        return float(special.ndtri(1 - TAIL))
+        return float(special.ndtri(1 - tail))
     shape = 4 / skew**2
-    return float((special.gammaincinv(shape, 1 - TAIL) - shape) / shape**0.5)
+    return float((special.gammaincinv(shape, 1 - tail) - shape) / shape**0.5)
 
 
 def _typical_weights(weights: np.ndarray) -> np.ndarray:

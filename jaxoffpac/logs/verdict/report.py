@@ -1,23 +1,23 @@
 """What `improve` and `evaluate` return."""
 
 import dataclasses
-import json
-import math
 from pathlib import Path
 from typing import Any
 
-from jaxoffpac import folders
 from jaxoffpac.logs.policies.files import write_policy
 from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.verdict import findings
 from jaxoffpac.logs.verdict.changes import Change
-from jaxoffpac.logs.verdict.intervals import Interval
-from jaxoffpac.logs.verdict.page import page
+from jaxoffpac.logs.verdict.groups import Group
+from jaxoffpac.logs.verdict.intervals import NEGLIGIBLE, Interval
+from jaxoffpac.logs.verdict.page import Opening, report_folder
 from jaxoffpac.logs.verdict.sections import Section
+from jaxoffpac.logs.verdict.sensitivity import UNTESTED, Sensitivity
 
 Setting = str | float | tuple[int, ...]
 
-# A gain this small beside the returns is the solver's rounding.
-NEGLIGIBLE = 1e-9
+# To be established in four logs of five, a gain must be so many of its interval's half widths.
+POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,6 +44,10 @@ class Report:
     """What the policy does: a sentence, or several lines of rules."""
     sections: tuple[Section, ...] = ()
     """Further findings."""
+    groups: list[Group] = dataclasses.field(default_factory=list)
+    """Who gets what, and where the gain comes from. Each row is in one."""
+    sensitivity: Sensitivity = UNTESTED
+    """How strong a hidden cause would have to be to overturn the gain."""
 
     @property
     def trusted(self) -> bool:
@@ -52,7 +56,7 @@ class Report:
     @property
     def gain_established(self) -> bool:
         """Whether the estimate is trusted and the gain's whole interval is above 0."""
-        return self.gain is not None and self.trusted and self.gain.low > self._rounding
+        return self.gain is not None and self.trusted and self.gain.low > self.rounding
 
     @property
     def verdict(self) -> str:
@@ -62,9 +66,48 @@ class Report:
             return "The gain is not established: this estimate is not to be trusted."
         if self.gain_established:
             return "The policy is better than what was logged: the gain's interval is above 0."
-        if self.gain.high < -self._rounding:
+        if self.gain.high < -self.rounding:
             return "The policy is worse than what was logged: the gain's interval is below 0."
         return "The gain is not established: its interval includes 0."
+
+    @property
+    def next_step(self) -> str:
+        if self.gain is None:
+            return "Before you use the policy, evaluate it on a log that it has not seen."
+        if not self.trusted:
+            return "Do not act on these figures. Mend what the warnings name, and run this again."
+        if self.gain_established:
+            if self.sensitivity.recorded_propensities:
+                return "Put the policy to use on a share of the decisions, and keep logging."
+            if self.sensitivity.is_fragile:
+                return (
+                    "Test the policy in a randomised trial first: a hidden cause no stronger than "
+                    f"{self.sensitivity.strongest_column} could explain the gain."
+                )
+            return (
+                "Make sure that nothing unrecorded swayed the logged actions. Then try the policy "
+                "on a random share of the decisions."
+            )
+        estimate, low, _ = self.gain
+        if estimate <= self.rounding:
+            return "Keep to what was logged, or try another policy."
+        growth = (POWERED_WIDTHS * (estimate - low) / estimate) ** 2
+        if growth > MOST_GROWTH:
+            return "Keep to what was logged: any gain is too small for a log like this to show."
+        return (
+            f"Keep to what was logged for now. If the gain is as estimated, a log about "
+            f"{growth:.0f} times as large would probably establish it."
+        )
+
+    @property
+    def scale(self) -> float:
+        """The size of the returns."""
+        return max(abs(self.log["reward"]["mean"]), *map(abs, self.logged))
+
+    @property
+    def rounding(self) -> float:
+        """Up to this, a gain is none."""
+        return NEGLIGIBLE * self.scale
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`."""
@@ -75,7 +118,10 @@ class Report:
             "trusted": self.trusted,
             "warnings": self.warnings,
             "caveats": list(self.caveats),
+            "next_step": self.next_step,
             "policy_in_words": self.policy_in_words,
+            "groups": [g._asdict() | {"gain": g.gain and g.gain._asdict()} for g in self.groups],
+            "sensitivity": self.sensitivity._asdict(),
             **{key: entry for each in self.sections for key, entry in each.entries.items()},
             "diagnostics": self.diagnostics,
             "changes": self.changes,
@@ -85,14 +131,27 @@ class Report:
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write `report.json`, `report.html` and any learned policy."""
-        content = self.to_dict()
-        with folders.output_folder(
-            Path(folder), "report", {"settings": self.settings}, overwrite
-        ) as draft:
-            text = json.dumps(content, indent=2, ensure_ascii=False)
-            (draft / "report.json").write_text(text + "\n", encoding="utf-8")
-            html = page(content, self._rows(), self._checks(), self.sections)
-            (draft / "report.html").write_text(html, encoding="utf-8")
+        title = f"{'Improved' if self.policy else 'Evaluated'} policy"
+        gain = f"Gain, with its 95% interval: {self.gain.in_words(self.scale)}" if self.gain else ""
+        opening = Opening(
+            title,
+            self.verdict,
+            self.gain_established,
+            gain,
+            self.next_step,
+            self.policy_in_words,
+            self.warnings,
+        )
+        sections = [
+            findings.returns(self._intervals, self.caveats, self.scale),
+            *self.sections,
+            findings.groups(self.groups, self.diagnostics.get("horizon"), self.trusted, self.scale),
+            Section("Hidden causes", self.sensitivity.in_words, [findings.ASSUMPTIONS]),
+            *findings.changes(self.changes, self.groups),
+            *findings.diagnostics(self._checks(), self.diagnostics.get("support")),
+            findings.reading(self.log, self.settings),
+        ]
+        with report_folder(Path(folder), self.to_dict(), opening, sections, overwrite) as draft:
             if self.policy is not None:
                 write_policy(self.policy, draft)
 
@@ -101,7 +160,10 @@ class Report:
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
         lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings)]
         lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
-        lines += [self.policy_in_words, ""] * bool(self.policy_in_words)
+        lines += [f"Next: {self.next_step}", "", self.policy_in_words, ""]
+        lines += findings.group_lines(self.groups, self.scale)
+        if self.diagnostics.get("horizon") == 1:
+            lines.append(f"Hidden causes: {self.sensitivity.in_words}")
         lines += [f"{each.title}: {each.summary}" for each in self.sections if each.summary]
         lines += [f"{title}: {text}" for title, text in self._checks()]
         lines += [f"Assumed: {text}" for text in self.log["assumptions"]]
@@ -114,21 +176,11 @@ class Report:
     def _intervals(self) -> dict[str, Interval | None]:
         return {"value": self.value, "logged": self.logged, "gain": self.gain}
 
-    @property
-    def _rounding(self) -> float:
-        return NEGLIGIBLE * max(abs(self.log["reward"]["mean"]), abs(self.logged.estimate), 1e-30)
-
-    def _number(self, number: float, interval: Interval) -> str:
-        """With two digits of the interval's width, or failing that four of the returns."""
-        width, returns = interval.high - interval.low, max(map(abs, self.logged)) or 1
-        digits, size = (2, width) if width > self._rounding else (4, returns)
-        return f"{number:z,.{max(digits - 1 - math.floor(math.log10(size)), 0)}f}"
-
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = []
         for name, found in self._intervals.items():
             if found:
-                estimate, low, high = (self._number(number, found) for number in found)
+                estimate, low, high = (found.rounded(number, self.scale) for number in found)
                 rows.append((name.title(), estimate, f"{low} to {high}"))
         return rows
 
@@ -146,7 +198,8 @@ class Report:
             checks.insert(0, ("Policy", kind))
         if estimators := found["estimators"]:
             each = (
-                f"{k.replace('_', ' ')} {self._number(v, value)}" for k, v in estimators.items()
+                f"{k.replace('_', ' ')} {value.rounded(v, self.scale)}"
+                for k, v in estimators.items()
             )
             checks.append(("Estimators across folds", ", ".join(each)))
         return checks

@@ -18,7 +18,7 @@ def policy_value(
 ) -> Estimate:
     """The value from the starts, on top of whatever was `earned` before each, (M,)."""
     count = len(decisions.starts)
-    per_start = count * decisions.start_weights * critics.start_values
+    per_start = count * decisions.start_weights * critics.values[decisions.starts]
     per_start += 0 if earned is None else earned
     correction, sizes = critics.weights @ critics.errors, np.abs(critics.weights)
     influence = critics.weights * critics.noise - correction * sizes / (sizes.sum() or 1)

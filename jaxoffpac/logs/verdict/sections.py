@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 BLUE, GREY, ORANGE = "#1f6fb2", "#6b7280", "#c2610c"
+LONGEST_TICK = 24
 
 
 class Block(Protocol):
@@ -69,6 +70,61 @@ class Grid(NamedTuple):
         return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
+class Bar(NamedTuple):
+    title: str
+    figures: str
+    detail: str
+    interval: Interval | None
+    colour: str = BLUE
+
+
+class Bars(NamedTuple):
+    """Intervals on one scale, with a line at 0. Their labels are HTML, so that they can wrap."""
+
+    bars: Sequence[Bar]
+
+    def html(self) -> str:
+        ends = [0, *(end for bar in self.bars for end in bar.interval or ())]
+        least, span = min(ends), max(ends) - min(ends) or 1
+
+        def drawn(interval: Interval, colour: str) -> str:
+            zero, at, low, high = (f"{3 + 94 * (x - least) / span:.2f}%" for x in (0, *interval))
+            return (
+                f'<svg aria-hidden="true"><line x1="{zero}" x2="{zero}" y2="100%" stroke="{GREY}" '
+                f'stroke-dasharray="3"/><line x1="{low}" x2="{high}" y1="50%" y2="50%" '
+                f'stroke="{colour}" stroke-width="3"/><circle cx="{at}" cy="50%" r="5" '
+                f'fill="{colour}"/></svg>'
+            )
+
+        return "".join(
+            f'<div class="bar"><div><b>{escape(title)}</b><div class="note">{escape(detail)}</div>'
+            f"</div><div>{escape(figures)}{drawn(interval, colour) if interval else ''}</div></div>"
+            for title, figures, detail, interval, colour in self.bars
+        )
+
+
+class Plot(NamedTuple):
+    description: str
+    draw: "Callable[[Axes], object]"
+    height: float = 2.8
+    """In inches."""
+
+    def html(self) -> str:
+        import matplotlib as mpl
+        from matplotlib.figure import Figure
+
+        # Narrow enough to be read on a phone.
+        figure, buffer = Figure((4.8, self.height), layout="constrained"), io.BytesIO()
+        self.draw(axes := figure.subplots())
+        axes.spines[["top", "right"]].set_visible(False)
+        # The browser draws the text, and has the letters that Matplotlib's font lacks.
+        with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+            figure.savefig(buffer, format="svg", metadata={"Date": None})
+        source = f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+        return f'<p><img alt="{escape(self.description)}" src="{source}"></p>'
+
+
 class Curve(NamedTuple):
     """A plot of estimates with their intervals, along some number."""
 
@@ -81,7 +137,10 @@ class Curve(NamedTuple):
     """Where to draw a vertical line."""
 
     def html(self) -> str:
-        axes, (estimates, lows, highs) = new_axes(), zip(*self.intervals, strict=True)
+        return Plot(self.description, self._draw).html()
+
+    def _draw(self, axes: "Axes") -> None:
+        estimates, lows, highs = zip(*self.intervals, strict=True)
         axes.fill_between(self.xs, lows, highs, color=BLUE, alpha=0.2, linewidth=0)
         axes.plot(self.xs, estimates, "o-", color=BLUE, markersize=3)
         axes.axhline(0, color=GREY, linestyle="--", linewidth=1)
@@ -89,28 +148,17 @@ class Curve(NamedTuple):
             axes.axvline(self.marked, color=ORANGE)
         axes.set_xlabel(_printable(self.x_label), parse_math=False)
         axes.set_ylabel(_printable(self.y_label), parse_math=False)
-        return image(axes, self.description)
 
 
-def new_axes() -> "Axes":
-    """On a figure that is narrow enough to be read on a phone."""
-    from matplotlib.figure import Figure
-
-    axes = Figure((4.8, 2.8), layout="constrained").subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def image(axes: "Axes", description: str) -> str:
-    import matplotlib as mpl
-
-    buffer, figure = io.BytesIO(), axes.figure.figure
-    # The browser draws the text, and has the letters that Matplotlib's font lacks.
-    with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
-    data = base64.b64encode(buffer.getvalue()).decode()
-    return f'<p><img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}"></p>'
+def draw_intervals(axes: "Axes", rows: Sequence[tuple[str, Interval, str]]) -> None:
+    """From the top down, each with its name and in its colour."""
+    for place, (_, (estimate, low, high), colour) in enumerate(rows):
+        axes.plot([low, high], [place] * 2, color=colour, linewidth=2.5)
+        axes.plot(estimate, place, "o", color=colour, markersize=7)
+    names = [name if len(name) <= LONGEST_TICK else f"…{name[-LONGEST_TICK:]}" for name, *_ in rows]
+    axes.set_yticks(range(len(rows)), [*map(_printable, names)], parse_math=False)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.locator_params(axis="x", nbins=4)
 
 
 def _printable(text: str) -> str:

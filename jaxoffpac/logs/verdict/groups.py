@@ -1,0 +1,137 @@
+"""Who gets what under a policy, and where its gain comes from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.learners.protocol import Choices, Critics, effective_rows
+from jaxoffpac.logs.structure import Decisions, step_numbers
+from jaxoffpac.logs.verdict.changes import Change, largest_changes
+from jaxoffpac.logs.verdict.habits import Habits, habits_of
+from jaxoffpac.logs.verdict.intervals import Estimate, Interval
+from jaxoffpac.logs.verdict.partition import Part, Search
+from jaxoffpac.logs.verdict.scores import has_returns
+
+# A group's gain needs so many rows' worth of evidence about what the policy does there.
+FEWEST_EFFECTIVE_ROWS = 10
+# Of how the policy varies, the share that its groups must explain to describe it, or to be it.
+ROUGH, EXACT = 0.3, 0.995
+
+
+class Group(NamedTuple):
+    where: str
+    rows: int
+    share: float
+    """Of the evaluated rows."""
+    policy: dict[str, float]
+    """The shares of the policy's main actions there, or the means of continuous ones."""
+    logged: dict[str, float]
+    """The same for the log."""
+    in_words: str
+    logged_in_words: str
+    gain: Interval | None = None
+    """What the policy's action earns over the logged one in a decision there, the policy being
+    followed afterwards. `None` without enough rows."""
+    contribution: float | None = None
+    """The group's part of the whole gain."""
+
+
+class Explanation(NamedTuple):
+    policy_in_words: str
+    groups: list[Group]
+    changes: list[Change]
+    parts: list[Part]
+    """Each group's conditions and rows."""
+
+
+def explain(
+    decisions: Decisions,
+    choices: Choices,
+    critics: Critics | None = None,
+    surprises: tuple[float, float] = (0, 0),
+) -> Explanation:
+    """Groups that the policy treats alike, divided further where their gain clearly differs."""
+    log = decisions.log
+    habits, search = habits_of(log, choices), Search.of(log)
+    targets, sentence = habits.targets(search.sample), habits.in_one_sentence()
+    parts = search.by_action(targets * (sentence is None))
+    words = sentence or _in_words(habits, parts, targets)
+    if critics:
+        parts = search.by_gain(parts, _row_gains(decisions, critics)[search.sample])
+    groups = []
+    for part in parts:
+        size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
+        both = habits.words(policy), habits.words(logged)
+        groups.append(Group(part.name, size, size / len(log), policy, logged, *both))
+    if critics:
+        gains = _gains(decisions, critics, parts, surprises)
+        groups = [
+            g._replace(gain=a, contribution=b) for g, (a, b) in zip(groups, gains, strict=True)
+        ]
+    named = [group.where for group in groups], _numbered(parts)
+    visits = critics.visits if critics else np.ones(len(log))
+    changes = largest_changes(log, choices, visits, named)
+    return Explanation(words, groups, changes, parts)
+
+
+def decision_weights(decisions: Decisions) -> np.ndarray:
+    """(N,): what each logged decision counts for in the return, where the log has returns."""
+    log = decisions.log
+    if has_returns(log):
+        return decisions.gamma ** step_numbers(log) / log.num_episodes
+    return np.ones(len(log))
+
+
+def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
+    left = sum(len(part.searched) * targets[part.searched].var(0).sum() for part in parts)
+    explained = 1 - left / (len(targets) * targets.var(0).sum() or 1) if len(parts) > 1 else 0
+    if explained < ROUGH:
+        overall = habits.words(habits.summaries(np.concatenate([part.rows for part in parts]))[0])
+        return f"No few conditions on the named columns describe the policy. Overall, {overall}."
+    largest = sorted(parts, key=lambda part: -len(part.rows))
+    lines = [f"Where {p.name}: {habits.words(habits.summaries(p.rows)[0])}" for p in largest]
+    return "\n".join(["Roughly:"] * int(explained < EXACT) + lines)
+
+
+def _advantages(decisions: Decisions, critics: Critics) -> np.ndarray:
+    """(N,): Qbar(s) - Q(s, a)."""
+    ahead = decisions.discounts * critics.values[decisions.ahead]
+    return critics.values[: len(decisions)] - decisions.log.rewards - ahead + critics.errors
+
+
+def _row_gains(decisions: Decisions, critics: Critics) -> np.ndarray:
+    """(N,): each row's own doubly robust gain, as far as its own step can correct it."""
+    ratios = critics.weights / np.where(critics.visits == 0, np.inf, critics.visits)
+    return (
+        _advantages(decisions, critics) + (ratios * bool(decisions.num_actions) - 1) * critics.noise
+    )
+
+
+def _gains(
+    decisions: Decisions, critics: Critics, parts: list[Part], surprises: tuple[float, float]
+) -> Iterator[tuple[Interval | None, float | None]]:
+    """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
+    log, numbers, counted = decisions.log, _numbered(parts), decision_weights(decisions)
+    totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
+    shares = counted / np.where(totals > 0, totals, 1)[numbers]
+    masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))
+    for number, (weights, unseen_variance) in enumerate(critics.contrasts(masses)):
+        own = shares * (numbers == number)
+        mean = float(own @ advantages + (weights - own) @ critics.errors)
+        influence = own * (advantages - mean) + (weights - own) * critics.noise
+        estimate = Estimate(mean, influence, weights - own, unseen_variance)
+        is_shown = effective_rows(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
+        yield (
+            estimate.interval(log.units, surprises) if is_shown else None,
+            mean * float(totals[number]) if has_returns(log) else None,
+        )
+
+
+def _numbered(parts: list[Part]) -> np.ndarray:
+    """(N,): each row's part."""
+    numbers = np.empty(sum(len(part.rows) for part in parts), int)
+    for number, part in enumerate(parts):
+        numbers[part.rows] = number
+    return numbers

@@ -1,0 +1,123 @@
+"""How strong an unrecorded cause would have to be to overturn a gain, in numbers and in words."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxoffpac.logs.learners.folds import Sample, cross_fit
+from jaxoffpac.logs.learners.inputs import inputs_of
+from jaxoffpac.logs.learners.outcomes import MOST_ROUNDS, Linear, Trees
+from jaxoffpac.logs.learners.protocol import Choices, Critics
+from jaxoffpac.logs.structure import Decisions
+from jaxoffpac.logs.verdict.bounds import Exposed, odds_to_overturn
+from jaxoffpac.logs.verdict.recorded_causes import strongest_cause
+
+MOST_ROWS, MOST_MODELLED_ROWS = 500_000, 20_000
+# A pair's spread leans on the overall one as if by so many rows. A model's is at least this share.
+PRIOR_ROWS, LEAST_SPREAD = 5, 0.1
+RECORDED = (
+    "The log records each action's probability. If the actions were really drawn with those, "
+    "nothing unrecorded can have swayed them, and the gain is safe from hidden causes."
+)
+
+
+class Sensitivity(NamedTuple):
+    odds_to_overturn: float | None
+    """The least factor on an action's odds at which the gain's estimate could be 0; 1 if it is not
+    positive. `None` if no factor is enough, or the log is not one-step."""
+    in_words: str
+    strongest_column: str | None = None
+    strongest_odds: float | None = None
+    """The same factor for the named column that swayed the logged actions most."""
+    recorded_propensities: bool = False
+
+    @property
+    def is_fragile(self) -> bool:
+        """Whether a cause no stronger than a recorded one would do."""
+        needed, known = self.odds_to_overturn or np.inf, self.strongest_odds or 0
+        return needed <= known and not self.recorded_propensities
+
+
+UNTESTED = Sensitivity(None, "There is no estimate of the gain to overturn.")
+
+
+def sensitivity_of(
+    decisions: Decisions, choices: Choices, critics: Critics, gain: float
+) -> Sensitivity:
+    recorded = decisions.propensities is not None
+    if decisions.horizon != 1:
+        unknown = "How strong a hidden cause would have to be is worked out for one-step logs only."
+        return Sensitivity(None, RECORDED if recorded else unknown, recorded_propensities=recorded)
+    cause = strongest_cause(decisions.log)
+    column, known = cause or (None, None)
+    if gain <= 0:
+        words = (
+            "The gain's estimate is not above 0, so there is none for a hidden cause to overturn."
+        )
+        return Sensitivity(1.0, words, column, known, recorded)
+    odds = odds_to_overturn(gain, _exposed(decisions, choices, critics))
+    found = Sensitivity(odds, "", column, known, recorded)
+    return found._replace(in_words=_in_words(found))
+
+
+def _in_words(found: Sensitivity) -> str:
+    odds, _, column, known, recorded = found
+    if odds is None:
+        needed = (
+            "No unrecorded cause, however strong, could bring the gain's estimate to 0, unless it "
+            "hides outcomes worse than any that the log shows."
+        )
+        return RECORDED if recorded else needed
+    factor = f"by a factor of {_factor(odds)} to bring the gain's estimate to 0."
+    if recorded:
+        return f"{RECORDED} If not, the recorded odds would have to be off {factor}"
+    needed = f"An unrecorded cause of the outcome would have to change an action's odds {factor}"
+    if known is None:
+        return (
+            f"{needed} No named column sways the logged actions more than chance would. If they "
+            "were randomised, there is no such cause."
+        )
+    judgement = (
+        "a hidden cause no stronger than that could explain the gain"
+        if found.is_fragile
+        else "a hidden cause would have to be stronger than any that was recorded"
+    )
+    yardstick = f"The strongest named column, {column}, changes them by up to {_factor(known)}"
+    return f"{needed} {yardstick}, so {judgement}."
+
+
+def _factor(odds: float) -> str:
+    return f"{odds:,.{2 if odds < 2 else 1 if odds < 20 else 0}f}"
+
+
+def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Exposed:
+    size, known = len(decisions), critics.actions
+    actions, chances = np.zeros(size, int), np.zeros(size)  # No continuous action has a chance.
+    if decisions.num_actions:
+        actions, chances = decisions.actions, decisions.propensities
+        chances = known.behaviour[known.rows, actions] if chances is None else chances
+    weights = np.maximum(critics.weights, 0)
+    weights = weights / (weights.sum() or 1) * (1 - chances)
+    rows, total = np.flatnonzero(weights > 0), weights[weights > 0].sum()
+    rows = np.random.default_rng(0).choice(rows, min(len(rows), MOST_ROWS), replace=False)
+    sizes = np.abs(critics.noise)
+    usual = float(np.average(sizes[rows], weights=weights[rows])) if len(rows) else 0.0
+    cells, spreads = None, np.zeros(len(rows))
+    if critics.tabular:
+        cells = known.rows[rows].astype(np.int64) * decisions.num_actions + actions[rows]
+        totals = np.bincount(cells, sizes[rows])[cells] + PRIOR_ROWS * usual
+        spreads = totals / (np.bincount(cells)[cells] + PRIOR_ROWS)
+    elif usual:
+        # The rows are in random order. Those past the first are only predicted.
+        fitted, inputs = rows[:MOST_MODELLED_ROWS], inputs_of(decisions, choices).table[rows]
+        sample = Sample(inputs, actions[fitted], sizes[fitted], decisions.num_actions or 1)
+        found = cross_fit([Linear(), Trees(MOST_ROUNDS)], sample, decisions.folds[rows])
+        spreads = found.predictions[np.arange(len(rows)), actions[rows]]
+    return Exposed(
+        decisions.log.rewards[rows],
+        weights[rows] * total / (weights[rows].sum() or 1),
+        critics.noise[rows],
+        np.maximum(spreads, LEAST_SPREAD * usual or 1),
+        actions[rows],
+        cells,
+    )
