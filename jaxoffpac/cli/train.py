@@ -52,7 +52,7 @@ class Sweep:
         tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="[PROBLEM ...]")
     ] = ("baird",)
     """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
-    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For two-timescale,
+    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For an online run,
     gymnax:ID names a gymnax environment. Several problems give the result a `problem` axis."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
     """Give it together with --help to see its own settings. Several, as in dr-offpac,ac-dc, give
@@ -61,7 +61,7 @@ class Sweep:
     steps: int | None = None
     """Default: 10,000 off-policy and a million online."""
     gamma: float | None = None
-    """Default: the problem's own, or 0.99 for a file."""
+    """Default: the problem's own, or 0.99 for a file or an environment."""
     grid: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
     """A setting to sweep, as in --grid actor-step=0.001,0.01 or --grid estimator=DR,I."""
     record_every: int | None = None
@@ -211,7 +211,10 @@ def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
     if (name := given.removeprefix("gymnax:")) != given:
         if options.random_features is not None:
             warnings.warn("--random-features does nothing on an environment.", stacklevel=1)
-        return Environment.from_gymnax(name).with_termination_penalty(options.termination_penalty)
+        environment = Environment.from_gymnax(name)
+        if options.gamma is not None:
+            environment = environment.replace(gamma=options.gamma)
+        return environment.with_termination_penalty(options.termination_penalty)
     problem = problems.load(given, options.gamma)
     if options.random_features is not None:
         problem = problems.random_features(problem, options.random_features)

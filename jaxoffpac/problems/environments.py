@@ -38,9 +38,12 @@ class Environment(struct.PyTreeNode):
     actions: int | tuple[ArrayLike, ArrayLike] = struct.field(pytree_node=False)
     """How many there are, or the (low, high) bounds of a vector of continuous ones."""
     termination_penalty: float = 0.0
+    gamma: float = struct.field(pytree_node=False, default=0.99)
+    """The discount, for algorithms that maximise a return."""
 
     def __post_init__(self) -> None:
         # Static fields are hashed, which arrays cannot be.
+        object.__setattr__(self, "gamma", checks.discount(self.gamma))
         match self.actions:
             case (low, high):
                 both = np.broadcast_arrays(np.ravel(low), np.ravel(high))
@@ -54,6 +57,8 @@ class Environment(struct.PyTreeNode):
         cls,
         environment: "str | gymnax_types.Environment",
         params: "gymnax_types.EnvParams | None" = None,
+        *,
+        gamma: float = 0.99,
     ) -> Self:
         """Adapt a gymnax environment, or its id. Its time limit truncates."""
         if isinstance(environment, str):
@@ -62,7 +67,7 @@ class Environment(struct.PyTreeNode):
                 made = gymnax.make(environment)[0]
             except ValueError as error:
                 raise InputError(f"gymnax cannot make '{environment}': {error}") from error
-            return cls.from_gymnax(made, params)
+            return cls.from_gymnax(made, params, gamma=gamma)
         params = environment.default_params if params is None else params
 
         def reset(key: Array) -> tuple[ArrayTree, Array]:
@@ -78,13 +83,21 @@ class Environment(struct.PyTreeNode):
 
         space = environment.action_space(params)
         if hasattr(space, "n"):
-            return cls(reset, step, int(space.n))
+            return cls(reset, step, int(space.n), gamma=gamma)
         low, high = (np.broadcast_to(bound, space.shape) for bound in (space.low, space.high))
-        return cls(reset, step, (low, high))
+        return cls(reset, step, (low, high), gamma=gamma)
 
     def with_termination_penalty(self, penalty: float) -> Self:
         """A copy that subtracts `penalty` from the reward of every terminating step."""
         return self.replace(termination_penalty=checks.numbers("termination_penalty", penalty))
+
+    def check_discount(self, gamma: float) -> None:
+        """Refuse a discount under which the return has no end in sight."""
+        if checks.discount(gamma) == 1 and not np.any(_explore(self)[2].terminated):
+            raise InputError(
+                f"gamma is 1, but no episode terminated in {EXPLORING_STEPS:,} random steps, and a "
+                "time limit does not end the return. Use a gamma below 1."
+            )
 
 
 class Position(NamedTuple):
@@ -102,13 +115,15 @@ class World(struct.PyTreeNode):
     @classmethod
     def explored(cls, environment: Environment) -> tuple[Self, np.ndarray]:
         """The world, scaled to the observations that random actions produce, and their rewards."""
-        observations, rewards = _explore(environment)
-        scaling = Scaling.of(checks.numbers("The environment's observations", observations))
-        return cls(environment, scaling), checks.numbers("The environment's rewards", rewards)
+        observations, _, moves = explore(environment)
+        return cls(environment, Scaling.of(observations)), moves.reward
 
     def begin(self, key: Array) -> Position:
         state, observation = self.environment.reset(key)
         return Position(jax.tree.map(jnp.asarray, state), jnp.ravel(observation).astype(float))
+
+    def restart(self, words: Array) -> Position:
+        return self.begin(as_key(words))
 
     def observe(self, position: Position) -> Array:
         return position.observation if self.scaling is None else self.scaling(position.observation)
@@ -131,6 +146,7 @@ class World(struct.PyTreeNode):
             self.observe(optax.tree.where(terminated, fresh, reached)),
             optax.tree.where(ended, fresh, reached),
             ended.astype(float),
+            terminated.astype(bool),
         )
 
 
@@ -142,15 +158,23 @@ def random_action(environment: Environment, key: Array) -> Array:
     return jax.random.uniform(key, low.shape, minval=low, maxval=high)
 
 
+def explore(environment: Environment) -> tuple[np.ndarray, np.ndarray, Move]:
+    """The observations, actions and moves of one walk with random actions, on the host."""
+    observations, actions, moves = jax.device_get(_explore(environment))
+    observations = checks.numbers("The environment's observations", observations)
+    rewards = checks.numbers("The environment's rewards", moves.reward)
+    return observations, actions, moves._replace(reward=rewards)
+
+
 @jax.jit
-def _explore(environment: Environment) -> tuple[Array, Array]:
+def _explore(environment: Environment) -> tuple[Array, Array, Move]:
     world = World(environment, None)
 
-    def step(position: Position, key: Array) -> tuple[Position, tuple[Array, Array]]:
+    def step(position: Position, key: Array) -> tuple[Position, tuple[Array, Array, Move]]:
         action_key, world_key = jax.random.split(key)
         action = random_action(environment, action_key)
         move = world.move(position, action, jax.random.bits(world_key, (2,), jnp.uint32))
-        return move.position, (position.observation, move.reward)
+        return move.position, (position.observation, action, move._replace(position=None))
 
     keys = jax.random.split(jax.random.key(0), EXPLORING_STEPS + 1)
     return jax.lax.scan(step, world.begin(keys[0]), keys[1:])[1]

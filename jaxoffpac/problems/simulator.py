@@ -25,6 +25,8 @@ class Move(NamedTuple, Generic[Place]):
     position: Place
     """Where the next step starts."""
     ended: Array
+    terminated: Array
+    """Whether the episode ended by the task's own rules, and not at a time limit."""
 
 
 class Simulator(struct.PyTreeNode):
@@ -68,9 +70,12 @@ class Simulator(struct.PyTreeNode):
     def begin(self, key: Array) -> Array:
         return self.start(jax.random.bits(key, dtype=jnp.uint32))
 
+    def restart(self, words: Array) -> Array:
+        return self.start(words[0])
+
     def observe(self, position: Array) -> Array:
         return position
 
     def move(self, position: Array, action: Array, words: Array) -> Move[Array]:
         reward, next_state, terminated = self.step(position, action, words)
-        return Move(reward, next_state, next_state, terminated)
+        return Move(reward, next_state, next_state, terminated, terminated)

@@ -1,7 +1,7 @@
 """The two time-scale settings, state and step."""
 
 import warnings
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import Algorithm, Info, number, static, step_or_schedule
+from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Values
 from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.linalg import project
@@ -19,7 +20,6 @@ from jaxoffpac.models.networks import Architecture
 from jaxoffpac.models.state_models import StateLinear
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
-from jaxoffpac.problems.simulator import Move
 
 
 class State(NamedTuple):
@@ -33,6 +33,8 @@ class State(NamedTuple):
     """Where the trajectory stands."""
     features: Array
     """The critic's encoding of that, phi(s)."""
+    weight: Array | None = None
+    """What the actor's next step counts for, in the start-state form."""
 
 
 class Transition(NamedTuple):
@@ -50,19 +52,20 @@ class Transition(NamedTuple):
     view: Array
     """s, as the policy encodes it."""
     score: Array
-    """The gradient of log pi(a | s) in the policy's outputs."""
+    """The gradient of log pi(a | s) in the policy's outputs, times the state's `weight`."""
     position: Any
     following: Array
     """Where the next step starts: `there`, unless a time limit has cut the episode off."""
+    weight: Array | None = None
+    """That of the next step."""
 
 
 class TwoTimescale(Algorithm):
     """Online actor-critic along one unbroken trajectory of a `FiniteMDP` or an `Environment`.
 
-    It maximises the reward per step: an episodic problem restarts when it ends.
+    An episodic problem restarts when it ends.
     """
 
-    average_reward: ClassVar[bool] = True
     default_steps: ClassVar[int] = 1_000_000
 
     actor_step: float | None = step_or_schedule(None)
@@ -87,6 +90,12 @@ class TwoTimescale(Algorithm):
     to four inputs, else Fourier features."""
     critic: Architecture | None = static(None)
     """The same for the critic."""
+    objective: Literal["average-reward", "start-state"] = static("average-reward")
+    """What is maximised: the reward per step, or an episode's return under the problem's gamma."""
+
+    @property
+    def average_reward(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.objective == "average-reward"
 
     def check(self) -> None:
         super().check()
@@ -95,11 +104,12 @@ class TwoTimescale(Algorithm):
 
     def prepare(self, problem: FiniteMDP | Environment) -> Source:
         self.check()
+        fitted = OBJECTIVES[self.objective].fitted
         match problem:
             case FiniteMDP():
-                return Source.of_mdp(problem, self.policy, self.critic)
+                return fitted(Source.of_mdp(problem, self.policy, self.critic), problem)
             case Environment():
-                return Source.of_environment(problem, self.policy, self.critic)
+                return fitted(Source.of_environment(problem, self.policy, self.critic), problem)
         raise InputError(
             f"{type(self).__name__} learns online and needs a FiniteMDP or an Environment, "
             f"not {type(problem).__name__}."
@@ -114,10 +124,11 @@ class TwoTimescale(Algorithm):
             jnp.asarray(source.mean_reward, float),
             position,
             source.critic.encode(source.world.observe(position)),
+            source.objective.first_weight(),
         )
 
     def noise_size(self, source: Source) -> int:
-        return source.head.noise_size + source.world.noise_size
+        return source.head.noise_size + source.world.noise_size + source.objective.noise_size
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         return self.update(state, self.transition(state, noise, source), noise, source)
@@ -125,7 +136,7 @@ class TwoTimescale(Algorithm):
     def transition(self, state: State, noise: Noise, source: Source) -> Transition:
         """Take one action, and find its TD error."""
         world, actor, critic = source.world, source.actor, source.critic
-        theta, omega, eta, position, here = state
+        theta, omega, eta, position, here, weight = state
         action_words, world_words = jnp.split(noise.words, [source.head.noise_size])
 
         view = here if source.shared_features else actor.encode(world.observe(position))
@@ -133,19 +144,15 @@ class TwoTimescale(Algorithm):
         if source.offsets is not None:
             outputs += row(source.offsets, position)
         action, score = source.head.explore(outputs, action_words)
-        move: Move = world.move(position, action, world_words)
-        reward, successor, position, ended = move
-        there = critic.encode(successor)
-        delta = reward - eta + critic.apply(omega, there)[0] - critic.apply(omega, here)[0]
-        following, excess = critic.encode(world.observe(position)), reward - eta
-        if not source.finite:
-            # Zero except at a time limit, whose restart must not count towards the average reward.
-            excess += critic.apply(omega, there)[0] - critic.apply(omega, following)[0]
+        score = score if weight is None else weight[None] * score
+        move, weight = source.objective.move(state, action, world_words, source)
+        there, following = map(critic.encode, (move.successor, world.observe(move.position)))
+        values = Values(*(critic.apply(omega, each)[0] for each in (here, there, following)))
+        delta, excess = source.objective.errors(move, eta, values, source)
         # Otherwise one update would read the other's table late, and force a copy of it.
         delta, score, excess = stored((delta, score, excess))
-        return Transition(
-            here, action, reward, there, ended, delta, excess, view, score, position, following
-        )
+        seen = here, action, move.reward, there, move.ended, delta, excess, view, score
+        return Transition(*seen, move.position, following, weight)
 
     def update(
         self,
@@ -156,13 +163,9 @@ class TwoTimescale(Algorithm):
         trace: optax.Params | None = None,
     ) -> tuple[State, Info]:
         """Learn from a transition. The critic moves along `trace`, or else along its gradient."""
-        alpha, beta, delay, radius = (
-            getattr(source if getattr(self, name) is None else self, name)
-            for name in ("actor_step", "critic_step", "actor_delay", "radius")
-        )
-        alpha = jnp.asarray(alpha(noise.step)) if callable(alpha) else alpha
-        slow, fast = (1 + delay + noise.step) ** -self.sigma, (1 + noise.step) ** -self.nu
-        actor_move, critic_move = alpha * slow * seen.delta, beta * fast * seen.delta
+        beta, radius = self._chosen(source, "critic_step", "radius")
+        fast = (1 + noise.step) ** -self.nu
+        actor_move, critic_move = self._alpha(noise, source) * seen.delta, beta * fast * seen.delta
         if trace is None:
             omega = source.critic.ascend(state.critic, seen.here, critic_move[None])
         else:
@@ -173,6 +176,7 @@ class TwoTimescale(Algorithm):
             state.reward_rate + self.rate_step * fast * seen.excess,
             seen.position,
             seen.following,
+            seen.weight,
         )
         observed = {} if source.finite else {"reward": seen.reward, "episode_ends": seen.ended}
         return moved, {"estimate": state.reward_rate} | observed
@@ -181,3 +185,12 @@ class TwoTimescale(Algorithm):
         linear = all(isinstance(m, StateLinear) for m in (source.actor, source.critic))
         kind, methods = type(self), ("step", "transition", "update")
         return linear and all(getattr(kind, m) is getattr(TwoTimescale, m) for m in methods)
+
+    def _alpha(self, noise: Noise, source: Source) -> Array:
+        constant, delay = self._chosen(source, "actor_step", "actor_delay")
+        constant = jnp.asarray(constant(noise.step)) if callable(constant) else constant
+        return constant * (1 + delay + noise.step) ** -self.sigma
+
+    def _chosen(self, source: Source, *names: str) -> list:
+        """Those settings, or the source's defaults for them."""
+        return [getattr(source if getattr(self, name) is None else self, name) for name in names]

@@ -6,6 +6,7 @@ import flax.linen as nn
 import numpy as np
 from flax import struct
 
+from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Objective
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import Categorical, Gaussian, Head
@@ -46,6 +47,8 @@ class Source(struct.PyTreeNode):
     radius: float | None
     shared_features: bool = struct.field(pytree_node=False)
     finite: bool = struct.field(pytree_node=False)
+    objective: Objective = OBJECTIVES["average-reward"]
+    gamma: float = 1.0
 
     @property
     def actor(self) -> StateModel:
@@ -55,7 +58,6 @@ class Source(struct.PyTreeNode):
     def of_mdp(
         cls, mdp: FiniteMDP, policy: Architecture | None, critic: Architecture | None
     ) -> Self:
-        mdp.check_recurrent()
         (states, actions), features = mdp.shape, mdp.features
         for_policy = features.state if features.policy is None else features.policy
         alike = np.array_equal(np.asarray(for_policy), np.asarray(features.state))
