@@ -1,11 +1,26 @@
 """Checks on users' arrays, with messages that name the array and the entry."""
 
+import math
+from collections.abc import Iterable
+from numbers import Integral
+from typing import TypeGuard
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxoffpac.errors import InputError
 
 SUM_TOLERANCE = 1e-4
+
+
+def is_count(value: object, most: float = math.inf) -> bool:
+    """Whether `value` is a whole number from 1 to `most`."""
+    return isinstance(value, Integral) and 1 <= int(value) <= most
+
+
+def is_many(value: object) -> TypeGuard[Iterable]:
+    """Whether `value` is a collection, where one value may stand for a list of one. Text is not."""
+    return np.iterable(value) and not isinstance(value, str | bytes)
 
 
 def first_index(found: np.ndarray | np.bool_) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import typing
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,6 +14,7 @@ from flax import struct
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxoffpac import checks
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.errors import InputError
 
@@ -137,7 +137,7 @@ def _expectation_missed(field: dataclasses.Field, value: Any) -> str | None:
         if not (real and low <= value <= min(high, float(np.finfo(np.float32).max))):
             return f"a number from {low:g}" + (f" to {high:g}" if high < math.inf else " upwards")
     elif "count" in field.metadata:
-        if not (isinstance(value, numbers.Integral) and 1 <= int(value) <= field.metadata["count"]):
+        if not checks.is_count(value, field.metadata["count"]):
             return f"a whole number from 1 to {field.metadata['count']:,}"
     elif typing.get_origin(field.type) is typing.Literal:
         if value not in (choices := typing.get_args(field.type)):

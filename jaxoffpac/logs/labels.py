@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from jaxoffpac.checks import is_many
 from jaxoffpac.spreadsheets import NUMBER, as_cell
 
 Label = tuple[str, ...]
@@ -48,7 +49,7 @@ class Labels:
 
     def find(self, labels: Iterable[Hashable | Sequence | np.ndarray]) -> np.ndarray:
         """The code of each label, or -1. A label is one value, or a sequence of one per column."""
-        rows = (row if isinstance(row, tuple | list | np.ndarray) else (row,) for row in labels)
+        rows = (row if is_many(row) else (row,) for row in labels)
         return np.array([self._code(tuple(map(str, row))) for row in rows], np.int32)
 
     def similar(self, label: Label) -> Label | None:

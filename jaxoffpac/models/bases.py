@@ -4,7 +4,6 @@ Both expect standardised inputs, and give features of length about 1.
 """
 
 import dataclasses
-import numbers
 
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +72,7 @@ class TileCoding:
 
 def check_sizes(owner: object, **sizes: object) -> None:
     for name, size in sizes.items():
-        if not (isinstance(size, numbers.Integral) and 1 <= int(size) <= MAX_FEATURES):
+        if not checks.is_count(size, MAX_FEATURES):
             raise InputError(
                 f"{type(owner).__name__}'s {name} is {size!r}; expected a whole number from 1 to "
                 f"{MAX_FEATURES:,}."

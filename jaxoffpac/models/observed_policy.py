@@ -1,7 +1,7 @@
 """A policy on real-valued observations, and its fit to logged behaviour."""
 
 import functools
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import jax
 import numpy as np
@@ -45,7 +45,7 @@ class ObservedPolicy(struct.PyTreeNode):
     head: Head
     scaling: Scaling
     """Applied on the host, where a column's large offset costs no precision."""
-    initial: Any
+    initial: optax.Params
     """The parameters that learning starts from, and that the KL penalty pulls towards."""
 
     @classmethod

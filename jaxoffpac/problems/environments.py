@@ -1,6 +1,5 @@
 """Users' own JAX environments, and gymnax's."""
 
-import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -49,7 +48,7 @@ class Environment(struct.PyTreeNode):
                 both = np.broadcast_arrays(np.ravel(low), np.ravel(high))
                 bounds = tuple(tuple(bound.tolist()) for bound in both)
                 object.__setattr__(self, "actions", bounds)
-            case count if not (isinstance(count, numbers.Integral) and count >= 1):
+            case count if not checks.is_count(count):
                 raise InputError(f"actions is {self.actions!r}; expected a count or (low, high).")
 
     @classmethod

@@ -1,8 +1,9 @@
 """Transitions between real-valued observations, with discrete or continuous actions."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from chex import ArrayTree
 from flax import struct
 from numpy.typing import ArrayLike
 
@@ -35,7 +36,7 @@ class Experience(struct.PyTreeNode):
     head: Head
     """The kind of distribution that a policy has over these actions."""
     gamma: float
-    initial_policy: Any = None
+    initial_policy: ArrayTree | None = None
     """Where learning starts: a source's `policy`. If absent, the logged policy is cloned."""
 
     @classmethod

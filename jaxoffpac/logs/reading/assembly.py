@@ -18,7 +18,7 @@ from jaxoffpac.logs.reading.roles import Roles, find_roles, with_usual_episodes
 from jaxoffpac.logs.reading.table import Table
 
 
-def read_log(source: Any, **layout: Any) -> Log:
+def read_log(source: object, **layout: Any) -> Log:
     """Read logged decisions.
 
     Args:
@@ -37,7 +37,7 @@ def read_log(source: Any, **layout: Any) -> Log:
     return _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
 
 
-def as_log(source: Any) -> Log:
+def as_log(source: object) -> Log:
     return source if isinstance(source, Log) else read_log(source)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import GAP_WORDS, Label, Labels, combined
 from jaxoffpac.logs.log import Schema, States
@@ -116,7 +117,7 @@ def read_starts(layout: Layout, schema: Schema) -> States | None:
     if schema.features:
         raise InputError("Start states with features need a table: give it with --starts.")
     joined = len(schema.states.columns) > 1
-    codes = schema.states.find(s.split(",") if joined and isinstance(s, str) else s for s in given)
+    codes = schema.states.find(str(s).split(",") if joined and not is_many(s) else s for s in given)
     if (codes < 0).any():
         raise InputError(f"The start state '{given[codes.argmin()]}' is not in the log.")
     return States(codes)

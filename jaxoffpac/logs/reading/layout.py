@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, Self, TypeGuard
 
 import numpy as np
 
+from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -27,7 +28,7 @@ class Frame(Protocol):
 Tabular = str | os.PathLike[str] | Frame
 
 
-def is_path(source: Any) -> TypeGuard[str | os.PathLike[str]]:
+def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(source, str | os.PathLike)
 
 
@@ -132,8 +133,7 @@ class Layout(Form):
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.default == ():
-                is_many = np.iterable(value) and not isinstance(value, str)
-                values = value if is_many else [] if value is None else [value]
+                values = value if is_many(value) else [] if value is None else [value]
                 value = tuple(values if field.name == "start_states" else map(str, values))
             elif field.type in (str, str | None) and value is not None:
                 if np.ndim(value):
