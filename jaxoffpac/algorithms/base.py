@@ -95,6 +95,10 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
         return ~jnp.isfinite(ravel_pytree(floats)[0]).all()
 
+    def warnings(self, state: State, source: Source) -> Info:
+        """Sentences, each with whether it is true of this run. A sweep raises those of its end."""
+        return {}
+
     def state_bytes(self, source: Source) -> int:
         """The size of one run's state, found without compiling."""
         shapes = jax.eval_shape(lambda source: self.init(jax.random.key(0), source), source)

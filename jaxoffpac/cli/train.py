@@ -24,7 +24,8 @@ from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import Interrupted, checkpoints, devices, sweep, use_all_cores
 from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.intervals import Centre
-from jaxoffpac.sweeps.result import FILES, SweepResult
+from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.result_files import FILES
 
 ALGORITHMS: dict[str, Algorithm] = {
     "dr-offpac": DROffPAC(),

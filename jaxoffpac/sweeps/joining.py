@@ -1,7 +1,7 @@
 """From the results of a sweep's cells to one result, with the axes that they lie along."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from chex import ArrayTree
 
 from jaxoffpac.sweeps.axes import Axes
 from jaxoffpac.sweeps.descriptions import Json
-from jaxoffpac.sweeps.result import SweepResult, by_cell, labelled
+from jaxoffpac.sweeps.labelling import Arrays, by_cell, labelled
+from jaxoffpac.sweeps.result import SweepResult
 
 COMMON = "grid", "seeds"
 
@@ -34,6 +35,10 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
         whole = whole.reshape(*map(len, axes.labels.values()), *shape)
         return np.moveaxis(whole, places, range(len(places)))
 
+    def by_name(parts: Sequence[Mapping]) -> Arrays:
+        names = dict.fromkeys(name for each in parts for name in each)
+        return {name: stacked([each.get(name) for each in parts]) for name in names}
+
     def trees(parts: list[ArrayTree]) -> ArrayTree:
         if _alike(parts):
             return jax.tree.map(lambda *leaves: stacked(leaves), *parts)
@@ -47,20 +52,17 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
         "cell_axes": list(axes.labels),
         "params_by_cell": not _alike(params),
     }
-    return labelled(
+    arrays = labelled(
         dict(description["grid"], seed=description["seeds"], step=steps),
-        {
-            str(name): stacked([each.get(name) for each in curves])
-            for name in dict.fromkeys(name for each in curves for name in each)
-        },
+        by_name(curves),
         {
             name: stacked([getattr(each, name) for each in results])
             for name in ("diverged", "policy", "optimal")
         },
-        trees(params),
-        description,
-        None if any(state is None for state in states) else trees(states),
+        by_name([each.warned for each in results]),
     )
+    state = None if any(state is None for state in states) else trees(states)
+    return SweepResult(**arrays, params=trees(params), description=description, state=state)
 
 
 def _alike(trees: list[ArrayTree]) -> bool:

@@ -96,6 +96,7 @@ class Record(NamedTuple):
     diverged: Array
     params: optax.Params
     probs: Array | None
+    warnings: Info
 
 
 class Layout(NamedTuple):
@@ -184,6 +185,7 @@ def _record(job: Job, run: Run, state: ArrayTree) -> Record:
         algorithm.diverged(state, source),
         params,
         source.policy.probs(params) if isinstance(source.policy, Softmax) else None,
+        {text: jnp.asarray(due, bool) for text, due in algorithm.warnings(state, source).items()},
     )
 
 

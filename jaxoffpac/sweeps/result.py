@@ -1,7 +1,6 @@
 """A sweep's result: labelled arrays, their summary over seeds, and their files."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -14,27 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from chex import ArrayTree
-from flax import serialization, traverse_util
-from numpy.typing import ArrayLike
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.folders import output_folder
-from jaxoffpac.manifests import read_manifest
-from jaxoffpac.npz import read_arrays, write_arrays
-from jaxoffpac.spreadsheets import as_cell
-from jaxoffpac.sweeps import intervals
+from jaxoffpac.sweeps import intervals, result_files
 from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.descriptions import Json
 from jaxoffpac.sweeps.intervals import Centre
+from jaxoffpac.sweeps.labelling import among, labelled
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-KIND = "sweep"
-FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"
 
 
 class Outcome(NamedTuple):
@@ -49,6 +40,7 @@ class Outcome(NamedTuple):
     params: optax.Params
     probs: ArrayTree | None
     state: ArrayTree | None
+    warned: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +62,8 @@ class SweepResult:
     """The algorithm, its settings, the grid and the seeds."""
     state: Any = field(default=None)
     """The algorithm's final state. It is not saved, nor kept if the sweep ran in groups."""
+    warned: "dict[str, xr.DataArray]" = field(default_factory=dict)
+    """For the sentence of each of the `warnings`, the runs that it is about."""
 
     @classmethod
     def assemble(
@@ -90,7 +84,12 @@ class SweepResult:
             filler = np.full((missing, *own), blank, parts[0].dtype)
             return np.concatenate([*parts, filler]).reshape(*shape, *own)
 
-        found = jax.tree.map(join, *outcomes)
+        def with_every_warning(group: Outcome) -> Outcome:
+            texts = (text for each in outcomes for text in each.warned)
+            none = dict.fromkeys(texts, np.zeros_like(group.diverged))
+            return group._replace(warned=none | group.warned)
+
+        found = jax.tree.map(join, *map(with_every_warning, outcomes))
         curves = found.curves
         if optimal is not None:
             optimal = np.broadcast_to(optimal, shape[:-1])
@@ -101,15 +100,18 @@ class SweepResult:
             curves.setdefault("gap", left)
         reached = outcomes[0].recorded.max()
         first_records = (slice(None),) * len(shape) + (slice(reached),)
-        result = labelled(
+        arrays = labelled(
             axes | {"step": np.array(schedule[:reached], int)},
             {name: curve[first_records] for name, curve in curves.items()},
             {"diverged": found.diverged, "policy": found.probs, "optimal": optimal},
-            params=found.params,
-            description=description,
-            state=found.state,
+            {text: runs & ~found.diverged for text, runs in found.warned.items()},
         )
-        return cls(**vars(result))
+        return cls(**arrays, params=found.params, description=description, state=found.state)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What `sweep` warned of once the runs had ended, and in which of them."""
+        return [among(runs) + sentence for sentence, runs in self.warned.items()]
 
     def statistics(
         self,
@@ -200,51 +202,20 @@ class SweepResult:
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the arrays, the summary and the plot. Of several hosts, only the first writes."""
-        if jax.process_index() > 0:
-            return
-        details = self.description | {"steps": self.curves["step"].values.tolist()}
-        with output_folder(Path(folder), KIND, details, overwrite) as draft:
-            apart = self.description.get("params_by_cell")
-            params = list(self.params.values()) if apart else self.params
-            parts = {
-                "diverged": self.diverged,
-                "optimal": self.optimal,
-                "curves": dict(self.curves),
-                "params": serialization.to_state_dict(params),
-            }
-            flat = traverse_util.flatten_dict(parts, sep="/")
-            arrays = {name: np.asarray(part) for name, part in flat.items() if part is not None}
-            write_arrays(draft / "arrays.npz", arrays, compress=False)
-            if self.policy is not None:
-                write_arrays(draft / "policy.npz", {"probs": self.policy.values})
-            self.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
-            self.plot().savefig(draft / "curves.png", dpi=130)
+        if jax.process_index() == 0:
+            result_files.write(self, Path(folder), overwrite)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read what `save` wrote."""
-        folder = Path(folder)
-        description = read_manifest(folder, KIND)
-        try:
-            flat = read_arrays(folder / "arrays.npz")
-            if "policy.npz" in description["files"] and (folder / "policy.npz").exists():
-                flat["policy"] = read_arrays(folder / "policy.npz")["probs"]
-            axes = dict(description["grid"], seed=description["seeds"], step=description["steps"])
-            names = [name for name in flat if name.startswith("curves/")]
-            curves = {name.removeprefix("curves/"): flat.pop(name) for name in names}
-            params = traverse_util.unflatten_dict(flat, sep="/")["params"]
-            if description.get("params_by_cell"):
-                cells = {name: axes[name] for name in description["cell_axes"]}
-                params = by_cell(cells, [params[str(place)] for place in range(len(params))])
-            return cls(**vars(labelled(axes, curves, flat, params, description)))
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"The saved sweep in {folder} is damaged: {error}") from error
+        return cls(**result_files.read(Path(folder)))
 
     def __repr__(self) -> str:
         table, title = self.summary(), f"{self.description['algorithm']}, {self._curve(None)}"
         if "steps" not in table:
             title += f" after {self.curves['step'].values[-1]:,} steps"
-        return f"{title}\n{table.to_string(float_format='{:.5g}'.format)}"
+        warnings = (f"Warning: {text}" for text in self.warnings)
+        return "\n".join([title, table.to_string(float_format="{:.5g}".format), *warnings])
 
     def _runs(self, curve: str | None, baseline: Mapping[str, Label] | None) -> "xr.DataArray":
         """A curve of each run, less that of its partner at `baseline`. NaN if either diverged."""
@@ -299,52 +270,3 @@ class SweepResult:
         if name not in known:
             raise InputError(f"There is no curve '{name}'. Choose from {', '.join(known)}.")
         return name
-
-
-def labelled(
-    axes: Mapping[str, ArrayLike],
-    curves: Mapping[str, np.ndarray | None],
-    arrays: Mapping[str, np.ndarray | None],
-    params: optax.Params,
-    description: dict[str, Json],
-    state: ArrayTree | None = None,
-) -> SweepResult:
-    """The result whose arrays lie along `axes`, which end with `seed` and `step`."""
-    import xarray as xr
-
-    def label(values: np.ndarray | None, *names: str) -> xr.DataArray:
-        return xr.DataArray(values, {name: coords[name] for name in names if name in axes}, names)
-
-    def curve(name: str, values: np.ndarray | None) -> xr.DataArray:
-        own = (f"{name}_dim_{axis}" for axis in range(np.asarray(values).ndim - len(axes)))
-        return label(values, *axes, *own)
-
-    coords = {name: _coordinate(labels) for name, labels in axes.items()}
-    *grid, seed, _ = axes
-    policy, optimal = arrays.get("policy"), arrays.get("optimal")
-    return SweepResult(
-        xr.Dataset({name: curve(name, values) for name, values in curves.items()}),
-        label(arrays["diverged"], *grid, seed),
-        None if policy is None else label(policy, *grid, seed, "state", "action"),
-        None if optimal is None else label(optimal, *grid),
-        params,
-        description,
-        state,
-    )
-
-
-def by_cell(axes: Mapping[str, Sequence[Label]], trees: Sequence[ArrayTree]) -> dict:
-    """`trees` by their cells' labels: tuples of them, if there are several axes."""
-    places = itertools.product(*axes.values()) if len(axes) > 1 else next(iter(axes.values()))
-    return dict(zip(places, trees, strict=False))
-
-
-def _coordinate(labels: ArrayLike) -> np.ndarray:
-    """NumPy would turn the numbers among words into words."""
-    array = np.asarray(labels)
-    mixed = array.dtype.kind == "U" and array.tolist() != labels
-    return np.array(labels, object) if mixed else array
-
-
-def _as_text(label: Label) -> Label:
-    return as_cell(str(label)) if label == str(label) else label

@@ -111,6 +111,8 @@ def sweep(
     result = joined(axes, results)
     if not finished:
         raise Interrupted(result if result.curves.sizes["step"] else None)
+    for text in result.warnings:
+        warnings.warn(text, stacklevel=2)
     return result
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxoffpac as jo
-from jaxoffpac.sweeps.result import labelled
+from jaxoffpac.sweeps.labelling import labelled
 
 RANDOM = np.random.default_rng(0)
 # The problems lie far apart, and the algorithms share each seed's luck.
@@ -21,7 +21,8 @@ def made(seeds=9):
     axes = {"algorithm": ["old", "$new_$"], "problem": [*"abcd"], "seed": range(seeds)}
     curves, flags = {"score": SCORES[:, :, :seeds]}, {"diverged": DIVERGED[:, :, :seeds]}
     about = {"algorithm": "Made", "gamma": 0.9}
-    return labelled(axes | {"step": [1, 2]}, curves, flags, None, about)
+    arrays = labelled(axes | {"step": [1, 2]}, curves, flags, {})
+    return jo.SweepResult(**arrays, params=None, description=about)
 
 
 def looped(strata, share):

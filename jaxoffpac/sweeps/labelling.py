@@ -1,0 +1,68 @@
+"""From a sweep's plain arrays to labelled ones."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from chex import ArrayTree
+from numpy.typing import ArrayLike
+
+from jaxoffpac.sweeps.axes import Label
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Arrays = Mapping[str, np.ndarray | None]
+NAMED = 3
+
+
+def labelled(axes: Mapping[str, ArrayLike], curves: Arrays, arrays: Arrays, warned: Arrays) -> dict:
+    """A result's fields that lie along `axes`, which end with `seed` and `step`."""
+    import xarray as xr
+
+    def label(values: np.ndarray | None, *names: str) -> xr.DataArray:
+        return xr.DataArray(values, {name: coords[name] for name in names if name in axes}, names)
+
+    def curve(name: str, values: np.ndarray | None) -> xr.DataArray:
+        own = (f"{name}_dim_{axis}" for axis in range(np.asarray(values).ndim - len(axes)))
+        return label(values, *axes, *own)
+
+    coords = {name: _coordinate(labels) for name, labels in axes.items()}
+    *grid, seed, _ = axes
+    policy, optimal = arrays.get("policy"), arrays.get("optimal")
+    return {
+        "curves": xr.Dataset({name: curve(name, values) for name, values in curves.items()}),
+        "diverged": label(arrays["diverged"], *grid, seed),
+        "policy": None if policy is None else label(policy, *grid, seed, "state", "action"),
+        "optimal": None if optimal is None else label(optimal, *grid),
+        "warned": {text: label(runs, *grid, seed) for text, runs in warned.items() if np.any(runs)},
+    }
+
+
+def by_cell(axes: Mapping[str, Sequence[Label]], trees: Sequence[ArrayTree]) -> dict:
+    """`trees` by their cells' labels: tuples of them, if there are several axes."""
+    places = itertools.product(*axes.values()) if len(axes) > 1 else next(iter(axes.values()))
+    return dict(zip(places, trees, strict=False))
+
+
+def among(runs: "xr.DataArray") -> str:
+    """The start of a warning about the `runs` that are true, unless all are."""
+    if runs.all():
+        return ""
+    places = []
+    for axis in runs.dims[:-1]:
+        met = runs.any([other for other in runs.dims if other != axis])
+        if not met.all():
+            labels = runs[axis].values[met.values].tolist()
+            more = f" and {len(labels) - NAMED:,} more" if len(labels) > NAMED else ""
+            places.append(f"{axis}={' or '.join(map(repr, labels[:NAMED]))}{more}")
+    where = f", at {', '.join(places)}" if places else ""
+    return f"In {int(runs.sum()):,} of {runs.size:,} runs{where}: "
+
+
+def _coordinate(labels: ArrayLike) -> np.ndarray:
+    """NumPy would turn the numbers among words into words."""
+    array = np.asarray(labels)
+    mixed = array.dtype.kind == "U" and array.tolist() != labels
+    return np.array(labels, object) if mixed else array

@@ -1,0 +1,68 @@
+"""A sweep's result as a folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from flax import serialization, traverse_util
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.folders import output_folder
+from jaxoffpac.manifests import read_manifest
+from jaxoffpac.npz import read_arrays, write_arrays
+from jaxoffpac.spreadsheets import as_cell
+from jaxoffpac.sweeps.axes import Label
+from jaxoffpac.sweeps.labelling import by_cell, labelled
+
+if TYPE_CHECKING:
+    from jaxoffpac.sweeps.result import SweepResult
+
+KIND = "sweep"
+FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"
+
+
+def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
+    steps = result.curves["step"].values.tolist()
+    details = result.description | {"steps": steps, "warnings": list(result.warned)}
+    with output_folder(folder, KIND, details, overwrite) as draft:
+        apart = result.description.get("params_by_cell")
+        params = list(result.params.values()) if apart else result.params
+        parts = {
+            "diverged": result.diverged,
+            "optimal": result.optimal,
+            "curves": dict(result.curves),
+            "warned": {str(place): runs for place, runs in enumerate(result.warned.values())},
+            "params": serialization.to_state_dict(params),
+        }
+        flat = traverse_util.flatten_dict(parts, sep="/")
+        arrays = {name: np.asarray(part) for name, part in flat.items() if part is not None}
+        write_arrays(draft / "arrays.npz", arrays, compress=False)
+        if result.policy is not None:
+            write_arrays(draft / "policy.npz", {"probs": result.policy.values})
+        result.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
+        result.plot().savefig(draft / "curves.png", dpi=130)
+
+
+def read(folder: Path) -> dict:
+    """The fields of the result that `write` wrote."""
+    description = read_manifest(folder, KIND)
+    try:
+        flat = read_arrays(folder / "arrays.npz")
+        if "policy.npz" in description["files"] and (folder / "policy.npz").exists():
+            flat["policy"] = read_arrays(folder / "policy.npz")["probs"]
+        axes = dict(description["grid"], seed=description["seeds"], step=description["steps"])
+        names = [name for name in flat if name.startswith("curves/")]
+        curves = {name.removeprefix("curves/"): flat.pop(name) for name in names}
+        sentences = description.pop("warnings", ())
+        warned = {sentence: flat[f"warned/{place}"] for place, sentence in enumerate(sentences)}
+        params = traverse_util.unflatten_dict(flat, sep="/")["params"]
+        if description.get("params_by_cell"):
+            cells = {name: axes[name] for name in description["cell_axes"]}
+            params = by_cell(cells, [params[str(place)] for place in range(len(params))])
+        return labelled(axes, curves, flat, warned) | {"params": params, "description": description}
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"The saved sweep in {folder} is damaged: {error}") from error
+
+
+def _as_text(label: Label) -> Label:
+    return as_cell(str(label)) if label == str(label) else label
