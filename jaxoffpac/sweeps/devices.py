@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
+from jaxoffpac.backend.containers import free_memory
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps.loop import RUN_AXIS
 
@@ -45,7 +46,7 @@ def usable_memory(mesh: Mesh) -> float:
     if statistics := device.memory_stats():
         free = statistics["bytes_limit"] - statistics["bytes_in_use"]
     else:
-        free = psutil.virtual_memory().available / len(mesh.local_devices)
+        free = free_memory() / len(mesh.local_devices)
     return -agree(-USABLE_MEMORY_SHARE * free)[0]
 
 
