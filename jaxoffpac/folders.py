@@ -108,10 +108,8 @@ def output_folder(
             yield draft
             write_manifest(draft, kind, details)
             check_writable(folder, overwrite, files_in(draft))
-            if target.exists():
+            if target.exists() or not _renamed(draft, target):
                 _exchange(target, draft, scratch)
-            else:
-                draft.rename(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -121,6 +119,15 @@ def remove_output(folder: Path) -> None:
     for path in own_files(folder):
         path.unlink()
     remove_if_empty(folder)
+
+
+def _renamed(folder: Path, target: Path) -> bool:
+    """Whether it could be done. Bucket mounts rename only files, and each refuses its own way."""
+    try:
+        folder.rename(target)
+    except OSError:
+        return False
+    return True
 
 
 def _exchange(folder: Path, draft: Path, scratch: Path) -> None:
@@ -136,9 +143,10 @@ def _exchange(folder: Path, draft: Path, scratch: Path) -> None:
 
         # After a kill from here on, the folder loads as nothing and can be overwritten.
         if (folder / MANIFEST).exists():
-            shutil.copy(folder / MANIFEST, scratch)
+            shutil.copyfile(folder / MANIFEST, scratch / MANIFEST)
             undo.callback((scratch / MANIFEST).replace, folder / MANIFEST)
         else:
+            folder.mkdir(exist_ok=True)
             undo.callback((folder / MANIFEST).unlink, missing_ok=True)
         write_manifest(folder, "fragment", {}, old | new)
         for name in old:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import BinaryIO
 
 from jaxoffpac.errors import InputError
 
@@ -55,20 +56,29 @@ def _locked(path: Path) -> Iterator[None]:
         with os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)):
             yield
         return
-    import fcntl
-
     while True:
         with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Some clusters' file systems have no locks.
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                    raise
-            # Its last holder may have removed the file since it was opened.
-            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
+            if not _lock(file) or _is_at(path, file):
                 try:
                     yield
                 finally:
                     path.unlink(missing_ok=True)
                 return
+
+
+def _lock(file: BinaryIO) -> bool:
+    """Whether the file system has locks, which bucket mounts and some clusters lack."""
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP):
+            raise
+        return False
+    return True
+
+
+def _is_at(path: Path, file: BinaryIO) -> bool:
+    """Its last holder may have removed the file since it was opened."""
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))

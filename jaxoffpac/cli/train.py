@@ -138,7 +138,7 @@ def train(options: Sweep, algorithms: dict[str, Algorithm]) -> None:
     # A program that calls `main` may have set up its devices already.
     with contextlib.suppress(InputError):
         use_all_cores()
-    if options.distributed:
+    if options.distributed and not jax.distributed.is_initialized():
         _join_hosts()
     if options.gamma is not None and all(each.average_reward for each in algorithms.values()):
         raise InputError(f"{options.algorithm} maximises the reward per step; it takes no --gamma.")

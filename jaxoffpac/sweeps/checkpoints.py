@@ -1,38 +1,29 @@
-"""A sweep's checkpoints: a manifest, and the newest Orbax snapshot of each group of runs.
+"""A sweep's checkpoint: a manifest, and the newest snapshot of each group of runs."""
 
-A snapshot is written under a draft name and renamed, and only then is the one before it removed.
-So a kill or a full disk at any moment leaves one whole snapshot.
-"""
-
-import functools
-import logging
 import math
-import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import jax
-import numpy as np
+from typing import Any
 
 from jaxoffpac import folders, locks
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.errors import InputError
-from jaxoffpac.manifests import MANIFEST, find_manifest, read_manifest, write_manifest
-from jaxoffpac.sweeps import devices
-from jaxoffpac.sweeps.descriptions import Json, differences, digest
+from jaxoffpac.manifests import (
+    FORMAT_VERSION,
+    MANIFEST,
+    find_manifest,
+    read_manifest,
+    write_manifest,
+)
+from jaxoffpac.sweeps import devices, snapshots
+from jaxoffpac.sweeps.descriptions import Json, differences
 from jaxoffpac.sweeps.fingerprint import Mark
-
-if TYPE_CHECKING:
-    from orbax.checkpoint import Checkpointer
+from jaxoffpac.sweeps.snapshots import LAST_RENAMING_FORMAT, Snapshot
 
 KIND = "checkpoint"
-SCRATCH = ".jaxoffpac-scratch"
-STEP_DIGITS = 20
-Snapshot = dict[str, np.ndarray]
 
 
 @contextmanager
@@ -59,7 +50,7 @@ def divided(folder: Path, axes: Mapping[str, Sequence[Json]]) -> list[Path]:
 
     def check() -> None:
         manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
-        begun = any(_snapshots(each, "*") for each in (folder, *_cells(folder)))
+        begun = any(map(_begun, [folder, *_cells(folder)]))
         if begun and (then := manifest.get("cell_axes", [])) != labels:
             raise InputError(
                 f"The checkpoint in {folder} was made with different algorithms, problems or "
@@ -79,10 +70,8 @@ def remove(folder: Path) -> None:
     """Delete a checkpoint, and its folder if that holds nothing else."""
     for cell in _cells(folder):
         remove(cell)
-    (scratch := folder / SCRATCH).mkdir(exist_ok=True)
-    for snapshot in _snapshots(folder, "*"):
-        snapshot.rename(scratch / snapshot.name)
-    shutil.rmtree(scratch)
+    for snapshot in snapshots.find(folder):
+        snapshots.discard(snapshot)
     folders.remove_output(folder)
 
 
@@ -101,8 +90,7 @@ class Checkpoints:
         self.description, self.marks = description, marks
         self.group_size: int | None = None
         manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
-        # A sweep that failed before its first snapshot has no claim to the folder.
-        if _snapshots(folder, "*"):
+        if _begun(folder):
             try:
                 self._adopt(manifest, algorithm)
             except (KeyError, TypeError, AttributeError, IndexError) as error:
@@ -113,6 +101,8 @@ class Checkpoints:
     def begin(self, group_size: int) -> None:
         def write() -> None:
             self.folder.mkdir(parents=True, exist_ok=True)
+            if _commits_by_renaming(self.folder):
+                snapshots.adopt_renamed(self.folder)
             details = {"schedule": self.schedule, "group_size": group_size, **self.description}
             write_manifest(self.folder, KIND, details | {"fingerprint": self.marks}, files=())
 
@@ -120,36 +110,11 @@ class Checkpoints:
 
     def load(self, group: int) -> Snapshot | None:
         """The newest snapshot of a group, if it has one."""
-        if not (snapshots := _snapshots(self.folder, group)):
-            return None
-        try:
-            snapshot = dict(_checkpointer().restore(snapshots[-1]))
-            if bytes(snapshot.pop("checksum")) != bytes(_checksum(snapshot)):
-                raise ValueError("wrong checksum")
-        except Exception as error:  # Orbax and TensorStore raise many unrelated types.
-            raise InputError(
-                f"The checkpoint {snapshots[-1]} is damaged. Restore it from a copy, or delete "
-                "it to run its seeds again from the start."
-            ) from error
-        return snapshot
+        found = snapshots.whole(self.folder, group)
+        return snapshots.read(found[-1]) if found else None
 
     def save(self, group: int, snapshot: Snapshot) -> None:
-        def write() -> None:
-            final = self.folder / f"group-{group}-step-{int(snapshot['step']):0{STEP_DIGITS}}"
-            if final.exists():
-                return
-            drafts = self.folder / SCRATCH / "drafts"
-            shutil.rmtree(drafts.parent, ignore_errors=True)
-            try:
-                drafts.mkdir(parents=True)
-                _checkpointer().save(drafts / "new", {**snapshot, "checksum": _checksum(snapshot)})
-                (drafts / "new").rename(final)
-                for older in _snapshots(self.folder, group)[:-1]:
-                    older.rename(drafts / older.name)
-            finally:
-                shutil.rmtree(drafts.parent, ignore_errors=True)
-
-        self._write(write)
+        self._write(lambda: snapshots.write(self.folder, group, snapshot))
 
     def _adopt(self, manifest: Mapping[str, Any], algorithm: Algorithm) -> None:
         """Continue an earlier sweep, if it is the same one."""
@@ -199,21 +164,10 @@ def _cells(folder: Path) -> list[Path]:
     return [path for path in own if find_manifest(path).get("kind") == KIND]
 
 
-def _snapshots(folder: Path, group: int | str) -> list[Path]:
-    return sorted(folder.glob(f"group-{group}-step-{'[0-9]' * STEP_DIGITS}"))
+def _commits_by_renaming(folder: Path) -> bool:
+    return int(find_manifest(folder).get("format", FORMAT_VERSION)) <= LAST_RENAMING_FORMAT
 
 
-def _checksum(snapshot: Snapshot) -> np.ndarray:
-    return np.frombuffer(digest(snapshot[name] for name in sorted(snapshot)).encode(), np.uint8)
-
-
-@functools.cache
-def _checkpointer() -> "Checkpointer":
-    import orbax.checkpoint as ocp
-
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    # Snapshots are whole NumPy arrays, so each host uses Orbax as if it were alone.
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(host, {host}, f"host-{host}")
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+def _begun(folder: Path) -> bool:
+    """A sweep that failed before its first whole snapshot has no claim to the folder."""
+    return bool(snapshots.find(folder) if _commits_by_renaming(folder) else snapshots.whole(folder))

@@ -11,9 +11,9 @@ import numpy as np
 from jaxoffpac.backend.noise import Clock
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import devices, loop
-from jaxoffpac.sweeps.checkpoints import Snapshot
 from jaxoffpac.sweeps.plan import Plan
 from jaxoffpac.sweeps.result import Outcome
+from jaxoffpac.sweeps.snapshots import Snapshot
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the dispatch.
 CHUNK_SECONDS = 0.5

@@ -1,6 +1,5 @@
 """The sweep itself: check the request, run its groups, and label what they found."""
 
-import threading
 import time
 import warnings
 from collections.abc import Iterable, Sequence
@@ -83,6 +82,7 @@ def sweep(
     Raises:
         InputError: Before any training, if the request is malformed or cannot fit.
         Interrupted: After Ctrl-C, once the checkpoint is saved.
+        SystemExit: After SIGTERM on any host, once the checkpoint is saved.
     """
     if measure and not callable(measure):
         raise InputError("measure must be a function of (algorithm, state, source) to a dict.")
@@ -177,7 +177,7 @@ def _run(
 
 
 def _run_cell(
-    task: Task, checkpoint_every: float, bar: tqdm, interrupt: threading.Event
+    task: Task, checkpoint_every: float, bar: tqdm, interrupt: interrupts.Request
 ) -> tuple[SweepResult, bool]:
     """The cell's result, and whether it was stopped."""
     cell, plan = task.cell.padded(task.like), task.plan

@@ -3,12 +3,14 @@
 Arguments: the checkpoint folder, the file for the result, and a JSON object of options.
 """
 
+import functools
 import json
 import math
 import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -16,6 +18,7 @@ import numpy as np
 
 import jaxoffpac as jo
 from jaxoffpac.backend import fusion
+from jaxoffpac.sweeps.group import Group
 
 
 def run(checkpoint=None, steps=400, **options):
@@ -31,7 +34,7 @@ def arrays(result):
 
 
 def signal_at(name, moment, count):
-    """Send this process a real signal just before its `count`-th such file operation."""
+    """Send this process a real signal just before its `count`-th chunk or such file operation."""
     seen = []
 
     def watch(event, arguments):
@@ -40,7 +43,21 @@ def signal_at(name, moment, count):
             if len(seen) == count:
                 os.kill(os.getpid(), getattr(signal, name))
 
+    def announced(group, advance=Group.advance):
+        sys.audit("chunk", "any")
+        advance(group)
+
     sys.addaudithook(watch)
+    Group.advance = announced
+
+
+def join(port, index, terminated, initialize=jax.distributed.initialize):
+    """Stands in for JAX's search for a cluster, with two hosts on loopback."""
+    address = f"127.0.0.1:{port}"
+    initialize(address, 2, index, None, "deactivate", coordinator_bind_address=address)
+    if terminated:
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(1)  # JAX looks for the signal once a second.
 
 
 if __name__ == "__main__":
@@ -49,19 +66,24 @@ if __name__ == "__main__":
     options = json.loads(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", options.pop("devices", 1))
     if host := options.pop("host", None):
-        address = f"127.0.0.1:{host['port']}"
-        jax.distributed.initialize(
-            address, 2, host["index"], None, "deactivate", coordinator_bind_address=address
-        )
+        early = options.pop("terminated_early", False)
+        jax.distributed.initialize = functools.partial(join, **host, terminated=early)
+        if command := options.get("command"):
+            from jaxoffpac.cli import main
+
+            sys.exit(main([*command, "--checkpoint", sys.argv[1], "--out", sys.argv[2]]))
+        jax.distributed.initialize()
     if "signal" in options:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal_at(*options.pop("signal"))
     if limit := options.pop("file_size", None):
         # It would leave cut-off programs in the cache that the tests share.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    longer = options.pop("then_steps", None)
     try:
         result = run(sys.argv[1], **options)
     except jo.Interrupted as stop:
         result = stop.result
     np.save(sys.argv[2], arrays(result))
+    if longer:
+        run(sys.argv[1], **options | {"steps": longer})

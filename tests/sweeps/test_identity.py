@@ -16,7 +16,7 @@ import pytest
 import jaxoffpac as jo
 from jaxoffpac.algorithms.base import static
 from jaxoffpac.sweeps import fingerprint, loop
-from jaxoffpac.sweeps.checkpoints import STEP_DIGITS
+from jaxoffpac.sweeps.snapshots import COMMIT, STEP_DIGITS
 from tests.release import cases
 
 GARNET = jo.problems.garnet(4, 2, 2)
@@ -134,7 +134,8 @@ def attempt(monkeypatch, tmp_path):
         options = {"evaluate": False, "steps": 20, "seeds": 2, "checkpoint": tmp_path} | options
         with pytest.raises(AcceptedError):
             jo.sweep(algorithm, problem, **options)
-        (tmp_path / f"group-0-step-{0:0{STEP_DIGITS}}").mkdir(exist_ok=True)
+        (snapshot := tmp_path / f"group-0-step-{0:0{STEP_DIGITS}}").mkdir(exist_ok=True)
+        (snapshot / COMMIT).touch()
 
     monkeypatch.setattr(loop, "start", accept)
     return attempt
