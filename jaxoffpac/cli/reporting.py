@@ -8,7 +8,10 @@ from jaxoffpac import folders
 from jaxoffpac.logs.verdict.report import Report
 
 REPORT_FILES = "report.json", "report.html"
-POLICY_FILES = "policy.csv", "policy/manifest.json", "policy/parameters.npz"
+POLICY_FILES = (
+    *("policy.csv", "rules.txt", "policy.sql"),
+    *("policy/manifest.json", "policy/parameters.npz", "policy/predict.py"),
+)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -43,6 +43,10 @@ class Labels:
             if (key := _key(label)) not in spellings or key == label:
                 spellings[key] = label
         return cls(tuple(columns), tuple(sorted(spellings.values(), key=_rank)))
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Sequence]) -> Self:
+        return cls(tuple(saved["columns"]), tuple(map(tuple, saved["texts"])))
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -29,6 +29,10 @@ class Source(Protocol):
         """All its columns under their own names, in its own order."""
         ...
 
+    def header(self, column: str) -> str:
+        """A column's name as it is written there."""
+        ...
+
 
 @dataclasses.dataclass(frozen=True)
 class States:
@@ -67,6 +71,9 @@ class Schema:
     def shape(self) -> tuple[int, int]:
         """(states, actions); 0 for whichever is not discrete."""
         return len(self.states), len(self.actions)
+
+    def categories_of(self, feature: str) -> Labels | None:
+        return next((each for each in self.categories if each.columns[0] == feature), None)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

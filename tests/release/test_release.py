@@ -1,6 +1,7 @@
 """The two promises: what a release stored still opens, and what it offered still exists."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -48,6 +49,13 @@ def test_a_sweep_result_opens_whole(files, expected):
 def test_a_policy_predicts_as_it_did(name, files, expected):
     found = jo.load_policy(files / name).predict(cases.decisions())
     assert_allclose(found.iloc[:, -1], expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", cases.POLICIES)
+def test_a_policy_that_is_saved_again_gains_a_script(name, files, expected, tmp_path):
+    jo.load_policy(files / name).save(tmp_path / name)
+    found = runpy.run_path(tmp_path / name / "predict.py")["predict"](cases.decisions())
+    assert_allclose(np.column_stack([*found.values()]).ravel(), expected[name], atol=1e-5)
 
 
 @pytest.mark.parametrize("name", cases.POLICIES)

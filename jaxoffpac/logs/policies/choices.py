@@ -15,7 +15,8 @@ from jaxoffpac.logs.log import Log, Schema, States
 from jaxoffpac.logs.policies import functions
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
-from jaxoffpac.logs.policies.policy import TablePolicy
+from jaxoffpac.logs.policies.policy import Policy, TablePolicy
+from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.structure import Decisions
@@ -36,6 +37,8 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
             )
         case NetworkPolicy():
             found = Acting(_of_network(policy, decisions))
+        case TreePolicy():
+            found = Acting(_of_tree(policy, decisions))
         case TablePolicy():
             found = _of_table(policy, decisions)
         case type():
@@ -148,21 +151,29 @@ def _of_network(policy: NetworkPolicy, decisions: Decisions) -> Choices:
     return Choices(policy.quantities(states)[:, [*map(own.actions.columns.index, names)]], index)
 
 
-def _features_for(policy: NetworkPolicy, schema: Schema, places: States) -> np.ndarray:
+def _of_tree(policy: TreePolicy, decisions: Decisions) -> Choices:
+    schema = decisions.log.schema
+    if not schema.actions.texts:
+        raise InputError("The log's actions are not of the policy's kind. Its actions are labels.")
+    index = policy.tree.actions(_features_for(policy, schema, decisions.places))
+    labels = list(policy.schema.actions.texts)
+    return Choices(*functions.in_log_codes(labels, None, schema.actions, index))
+
+
+def _features_for(policy: Policy, schema: Schema, places: States) -> np.ndarray:
     """The log's named columns, in the policy's order and codes."""
     present = {column.name: column for column in named_columns(schema, places)}
-    categories = {labels.columns[0]: labels for labels in policy.schema.categories}
-    features = []
-    for name in policy.schema.features:
+    features, needed = np.full((len(places), len(policy.schema.features)), np.nan), policy.needed
+    for name, values in zip(policy.schema.features, features.T, strict=True):
+        if name not in needed:
+            continue
         if name not in present:
             raise InputError(f"The policy needs the column '{name}'. Name it with --features.")
-        column = present[name]
-        features.append(
-            column.codes_in(categories[name]) if name in categories else column.numbers()
-        )
-        if column.labels is not None and name not in categories and np.isnan(features[-1]).all():
+        column, labels = present[name], policy.schema.categories_of(name)
+        values[:] = column.numbers() if labels is None else column.codes_in(labels)
+        if column.labels is not None and np.isnan(values).all():
             raise InputError(f"The policy needs numbers in the column '{name}', which holds text.")
-    return np.column_stack(features)
+    return features
 
 
 def _check_allowed(choices: Choices, decisions: Decisions) -> None:

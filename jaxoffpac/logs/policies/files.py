@@ -1,4 +1,4 @@
-"""The `policy/` folder: plain arrays, with the architecture and labels as JSON."""
+"""The `policy/` folder: plain arrays, the architecture and labels as JSON, and a script."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoffpac import checks, manifests, npz
+from jaxoffpac import checks, folders, manifests, npz
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.policies import deployment
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.policy import Architecture, Policy, TablePolicy
+from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.table_files import write_table
 
 FOLDER = "policy"
@@ -19,31 +21,51 @@ ARRAYS = "parameters.npz"
 
 
 def write_policy(policy: Policy, parent: Path) -> None:
-    """Write `policy/`, and a table's `policy.csv`, into a draft output folder."""
-    architecture, arrays = policy.parameters()
-    folder = parent / FOLDER
-    folder.mkdir()
-    npz.write_arrays(folder / ARRAYS, arrays)
-    details = {"architecture": architecture, "schema": dataclasses.asdict(policy.schema)}
-    manifests.write_manifest(folder, "policy", details)
+    """Write `policy/`, and beside it the policy's readable forms, into a draft output folder."""
+    (folder := parent / FOLDER).mkdir()
+    _write(policy, folder, parent)
+    manifests.write_manifest(folder, "policy", _details(policy))
+
+
+def save_policy(policy: Policy, folder: Path, overwrite: bool) -> None:
+    """Write all of those files into one folder."""
+    with folders.output_folder(folder, "policy", _details(policy), overwrite) as draft:
+        _write(policy, draft, draft)
+
+
+def _write(policy: Policy, folder: Path, readable: Path) -> None:
+    npz.write_arrays(folder / ARRAYS, policy.parameters()[1])
+    (folder / "predict.py").write_text(deployment.script(), encoding="utf-8")
+    for name, text in policy.texts().items():
+        (readable / name).write_text(text, encoding="utf-8", newline="")
     if isinstance(policy, TablePolicy):
-        write_table(policy.to_frame(), parent / "policy.csv")
+        write_table(policy.to_frame(), readable / "policy.csv")
+
+
+def _details(policy: Policy) -> dict[str, object]:
+    architecture = policy.parameters()[0]
+    return {
+        "method": deployment.METHODS[architecture["kind"]],
+        "architecture": architecture,
+        "schema": dataclasses.asdict(policy.schema),
+        "max_share": dict(policy.max_share),
+    }
 
 
 def load_policy(folder: str | Path) -> Policy:
     """Load the policy that `improve` saved, from its output folder or that folder's `policy/`."""
     folder = Path(folder)
-    folder = folder / FOLDER if (folder / FOLDER).is_dir() else folder
+    folder = folder / FOLDER if (folder / FOLDER / manifests.MANIFEST).exists() else folder
     manifest = manifests.read_manifest(folder, "policy")
     try:
         saved, architecture = manifest["schema"], manifest["architecture"]
-        states, actions, *categories = (
-            Labels(tuple(labels["columns"]), tuple(map(tuple, labels["texts"])))
-            for labels in (saved["states"], saved["actions"], *saved.get("categories", ()))
+        states, actions, *categories = map(
+            Labels.from_json, (saved["states"], saved["actions"], *saved.get("categories", ()))
         )
         schema = Schema(states, actions, tuple(saved["features"]), tuple(categories))
-        return KINDS[architecture["kind"]](schema, architecture, npz.read_arrays(folder / ARRAYS))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        policy = KINDS[architecture["kind"]](schema, architecture, npz.read_arrays(folder / ARRAYS))
+        return dataclasses.replace(policy, max_share=dict(manifest.get("max_share", {})))
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"The policy in {folder} is damaged: {error}") from error
 
 
@@ -55,4 +77,5 @@ def _table(schema: Schema, _: Architecture, arrays: dict[str, np.ndarray]) -> Po
 KINDS: dict[str, Callable[[Schema, Architecture, dict[str, np.ndarray]], Policy]] = {
     "table": _table,
     "mlp": NetworkPolicy.restore,
+    "tree": TreePolicy.restore,
 }

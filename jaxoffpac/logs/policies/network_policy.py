@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 from flax import traverse_util
-from scipy import special
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
 from jaxoffpac.logs.log import Schema, States
 from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
+from jaxoffpac.logs.policies.portable.arithmetic import softmax, squashed, through_layers
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.models.heads import Categorical, Gaussian
@@ -66,9 +66,13 @@ class NetworkPolicy(Policy):
 
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
         network, params = self.network, jax.device_get(self.network.initial)
+        hidden = [len(layer["bias"]) for layer in hidden_layers(params)]
+        paths = [*(f"body/params/Dense_{number}/" for number in range(len(hidden))), ""]
         architecture: Architecture = {
             "kind": "mlp",
-            "hidden": [len(layer["bias"]) for layer in hidden_layers(params)],
+            "hidden": hidden,
+            "layers": [[f"{path}kernel", f"{path}bias"] for path in paths],
+            "activation": {"name": "leaky_relu", "negative_slope": LEAK},
             "codings": [dataclasses.asdict(coding) for coding in self.codings],
             "optional": self.optional,
             "scaling": {name: values.tolist() for name, values in vars(network.scaling).items()},
@@ -83,20 +87,17 @@ class NetworkPolicy(Policy):
     def probs(self, states: States) -> np.ndarray:
         if not self.schema.actions.texts:
             raise InputError("This policy's actions are continuous: use act, not probabilities.")
-        return special.softmax(self._outputs(states), 1)
+        return softmax(self._outputs(states))
 
     def quantities(self, states: States) -> np.ndarray:
         """(N, d): the continuous actions."""
         if not (head := self._box):
             raise InputError("This policy's actions are labels: use act or probabilities.")
-        return head.centre + head.scale * np.tanh(self._outputs(states)[:, : head.noise_size])
+        return squashed(self._outputs(states), head.centre, head.scale)
 
     def probabilities(self, observation: Observations) -> dict[str, float] | dict[str, np.ndarray]:
         """Each discrete action's probability: a number for one observation, an array for many."""
-        states, single = self._states(observation)
-        chances = self.probs(states)
-        labels = (text for (text,) in self.schema.actions.texts)
-        return dict(zip(labels, chances[0].tolist() if single else chances.T, strict=True))
+        return super().probabilities(observation)
 
     def act(self, observation: Observations, rng: np.random.Generator | None = None) -> Any:
         """The action for one observation, (k,) or a dict, or for each of many, (N, k) or a frame.
@@ -104,11 +105,10 @@ class NetworkPolicy(Policy):
         A discrete action is the likeliest, or is drawn with `rng`. It comes as its label: a whole
         number if all the labels are, an array for a combination of those, and otherwise a text.
         """
+        if self.schema.actions.texts:
+            return super().act(observation, rng)
         states, single = self._states(observation)
-        if not self.schema.actions.texts:
-            actions = self.quantities(states)
-        else:
-            actions = self._chosen(self._outputs(states), rng)
+        actions = self.quantities(states)
         return actions[0] if single else actions
 
     @property
@@ -183,10 +183,9 @@ class NetworkPolicy(Policy):
 
 def mlp_outputs(params: Mapping, inputs: np.ndarray) -> np.ndarray:
     """An `MLP` in NumPy, which need not compile again for each number of rows."""
-    for layer in hidden_layers(params):
-        inputs = inputs @ np.asarray(layer["kernel"]) + np.asarray(layer["bias"])
-        inputs = np.maximum(inputs, LEAK * inputs)
-    return inputs @ np.asarray(params["kernel"]) + np.asarray(params["bias"])
+    layers = *hidden_layers(params), params
+    arrays = [(np.asarray(layer["kernel"]), np.asarray(layer["bias"])) for layer in layers]
+    return through_layers(arrays, inputs, LEAK)
 
 
 def hidden_layers(params: Mapping) -> list[Mapping[str, np.ndarray]]:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, Self, TypeAlias, TypedDict
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.log import Schema, States
+from jaxoffpac.logs.policies.portable.arithmetic import chosen
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.layout import Tabular
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_PAIRS, MAX_STATES
@@ -34,7 +36,11 @@ class Architecture(TypedDict):
     codings: NotRequired[list[dict]]
     optional: NotRequired[int]
     scaling: NotRequired[dict[str, list[float]]]
+    layers: NotRequired[list[list[str]]]
+    activation: NotRequired[dict[str, str | float]]
     actions: NotRequired[dict[str, list[float]]]
+    tree: NotRequired[dict]
+    headers: NotRequired[list[str]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +48,8 @@ class Policy(abc.ABC):
     """A learned policy. Each kind adds its parameters and says how they give probabilities."""
 
     schema: Schema = dataclasses.field(repr=False)
+    max_share: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
+    """The budget that its probabilities were made to keep."""
 
     @abc.abstractmethod
     def probs(self, states: States) -> np.ndarray:
@@ -50,6 +58,39 @@ class Policy(abc.ABC):
     @abc.abstractmethod
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
         """What is saved: the architecture as JSON, and plain arrays."""
+
+    def texts(self) -> dict[str, str]:
+        """The policy in other languages, by the name of their file."""
+        return {}
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        """The features that it reads."""
+        return self.schema.features
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write a folder that `load_policy` opens, and whose `predict.py` needs NumPy alone."""
+        from jaxoffpac.logs.policies.files import save_policy
+
+        save_policy(self, Path(folder), overwrite)
+
+    def probabilities(self, state: Observations) -> dict[str, float] | dict[str, np.ndarray]:
+        """Each action's probability: a number for one state, an array for many or a data frame.
+
+        A state is a label, a tuple with one for each column, or a dict.
+        """
+        states, single = self._states(state)
+        probs, actions = self.probs(states), (text for (text,) in self.schema.actions.texts)
+        return dict(zip(actions, probs[0].tolist() if single else probs.T, strict=True))
+
+    def act(self, state: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
+        """The likeliest action, or one drawn with `rng`, for one state or for each of many.
+
+        Under a budget and without `rng`, the states that could go either way take turns.
+        """
+        states, single = self._states(state)
+        actions = chosen(self.probs(states), self.schema.actions, self.max_share, rng)
+        return actions[0] if single else actions
 
     def predict(self, table: Tabular | Table) -> "pd.DataFrame":
         """A data frame of `row`, `action` and `probability` for a file's or data frame's rows.
@@ -81,10 +122,9 @@ class Policy(abc.ABC):
             return self._states_in(Table(pd.DataFrame([dict(given)]))), True
         return None
 
-    def _chosen(self, logits: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        """The likeliest actions, or ones drawn with `rng`."""
-        noise = 0 if rng is None else rng.gumbel(size=logits.shape)
-        return self.schema.actions.as_actions()[np.argmax(logits + noise, 1)]
+    @abc.abstractmethod
+    def _states(self, given: Observations, /) -> tuple[States, bool]:
+        """The states in `given`, and whether it is a single one."""
 
     def _states_in(self, table: Table) -> States:
         return columns.states_in(table, self.schema)
@@ -161,22 +201,6 @@ class TablePolicy(Policy):
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
         return {"kind": "table"}, {"table": self.table, "unseen": self.unseen}
 
-    def probabilities(self, state: Any) -> dict[str, float] | dict[str, np.ndarray]:
-        """Each action's probability: a number for one state, an array for many or a data frame.
-
-        A state is a label, a tuple with one for each column, or a dict.
-        """
-        states, single = self._states(state)
-        probs, actions = self.probs(states), (text for (text,) in self.schema.actions.texts)
-        return dict(zip(actions, probs[0].tolist() if single else probs.T, strict=True))
-
-    def act(self, state: "Observations", rng: np.random.Generator | None = None) -> np.ndarray:
-        """The likeliest action, or one drawn with `rng`, for one state or for each of many."""
-        states, single = self._states(state)
-        with np.errstate(divide="ignore"):
-            actions = self._chosen(np.log(self.probs(states)), rng)
-        return actions[0] if single else actions
-
     def to_frame(self) -> "pd.DataFrame":
         """The rows of `policy.csv`, as a pandas data frame."""
         import pandas as pd
@@ -202,7 +226,6 @@ class TablePolicy(Policy):
         return probs[:, self.schema.actions.find(schema.actions.texts)], probs.sum(1) > 0
 
     def _states(self, given: Any) -> tuple[States, bool]:
-        """The codes of `given`, and whether it is a single state."""
         import pandas as pd
 
         if found := self._named_states(given):

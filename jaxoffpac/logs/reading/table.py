@@ -57,6 +57,9 @@ class Table:
         """Where a column is. Failing an exact match, `Next State` passes for `next_state`."""
         return next(iter(self._places(column)), None)
 
+    def header(self, column: str) -> str:
+        return self._column(column).name
+
     def require(self, columns: Sequence[str], hint: str = "") -> None:
         """Refuse a table that lacks one of `columns`."""
         if missing := [name for name in columns if name not in self]:

@@ -1,0 +1,65 @@
+"""What lets a saved policy run without this package: a script, and its method in words."""
+
+import inspect
+import re
+
+from jaxoffpac import checks, spreadsheets
+from jaxoffpac.logs import codings, labels
+from jaxoffpac.logs.policies.portable import arithmetic, standalone, trees
+
+OWN_IMPORT = re.compile(r"^from jaxoffpac\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
+
+LABELS = (
+    "A label's code is its place in `texts`, from 0, or -1 if it is not there. Labels match after "
+    "trimming, NFC normalisation and narrowing of full-width letters and spaces; 3.0 is 3, and "
+    "true and false match in any case. A gap is the empty label."
+)
+STATE = "The state is the code of the row's `schema.states.columns` among `schema.states.texts`."
+FEATURES = (
+    "Read each of `schema.features`. One that has an entry in `schema.categories` is its code "
+    "there. Any other is a number: true and yes are 1, false and no are 0, and these are gaps in "
+    f"any case: {', '.join(map(repr, labels.GAP_WORDS))}."
+)
+ACTIONS = (
+    "Actions are numbered as in `schema.actions.texts`. The report values drawing one from the "
+    "probabilities, and so does `max_share`."
+)
+METHODS = {
+    "table": [
+        LABELS,
+        STATE,
+        "The probabilities are the state's row of `table` in parameters.npz, or `unseen` for -1.",
+        ACTIONS,
+    ],
+    "mlp": [
+        LABELS,
+        f"{FEATURES} If the row lacks any of the last `optional` features, they all have code -1.",
+        "Each feature has one of `codings`. Where `categories` is null, its input is the number, "
+        "or `fill` for a gap; if `flagged`, a second input is 1 for a gap and else 0. Otherwise "
+        "its inputs say with 0 and 1 whether the code is each of `categories`, and are `shares` "
+        "if it is none of them. Join the inputs in order.",
+        f"Without features, the inputs are the state, one-hot, or all 0 for -1. {STATE}",
+        "Let x = (inputs - `scaling.centre`) / `scaling.spread`, in double precision.",
+        "Each of `layers` names a kernel and a bias in parameters.npz: let x = x @ kernel + bias. "
+        "After each but the last, let x = max(x, `activation.negative_slope` * x).",
+        f"The probabilities are softmax(x). {ACTIONS}",
+        "If `schema.actions.texts` is empty, the action is instead `actions.centre` + "
+        "`actions.scale` * tanh(x[:d]), for the d `schema.actions.columns`.",
+    ],
+    "tree": [
+        LABELS,
+        FEATURES,
+        "Start at `tree`. A node asks about the feature at place `column`, by its `kind`: whether "
+        "it is `<=` or `>` the first of `values`, `in` them, or `known`, which is not a gap. A "
+        "number's gap answers no. Go on to `yes` or `no`, until a node has an `action`.",
+        ACTIONS,
+    ],
+}
+
+
+def script() -> str:
+    """`predict.py`: the package's own modules, one after another. It holds no user's text."""
+    pieces = spreadsheets, labels, checks.is_many, codings, arithmetic, trees, standalone
+    parts = [*map(inspect.getsource, pieces)]
+    usage, _, parts[-1] = parts[-1].partition('"""\n')
+    return OWN_IMPORT.sub("", "\n\n".join([f'{usage}"""\n\nfrom typing import TypeGuard', *parts]))

@@ -1,0 +1,209 @@
+"""Applies the policy in this folder to raw rows. It needs Python 3.11 and NumPy, and nothing else.
+
+    python predict.py rows.csv > actions.csv
+
+    from predict import act, predict
+    predict(rows)  # {action: probability}, or {column: quantity} if actions are continuous
+    act(rows)      # the actions themselves; with rng=, drawn from the probabilities
+
+`rows` is a dict for one row, a list of dicts, a dict of columns, a data frame, or an array with
+the columns in the manifest's order. This file is the same for every policy: the policy itself is
+in manifest.json and parameters.npz.
+"""
+
+import argparse
+import csv
+import functools
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
+from jaxoffpac.logs.labels import GAP_WORDS, Labels, folded, from_cell
+from jaxoffpac.logs.policies.portable.arithmetic import chosen, softmax, squashed, through_layers
+from jaxoffpac.logs.policies.portable.trees import tree_from_json
+from jaxoffpac.spreadsheets import as_cell
+
+NUMBER_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0} | dict.fromkeys(GAP_WORDS, np.nan)
+
+
+class Rows:
+    """Columns of cells, which are found by name as the log's were."""
+
+    def __init__(self, given: Mapping | Sequence | np.ndarray, names: Sequence[str]) -> None:
+        columns = _by_name(given, names)
+        self.single = all(np.ndim(cells) == 0 for cells in columns.values())
+        self.columns = {
+            from_cell(str(name).strip()): [cells] if self.single else _unwidened(cells)
+            for name, cells in columns.items()
+        }
+        if len(sizes := {*map(len, self.columns.values())} or {1}) > 1:
+            raise ValueError("The columns differ in length.")
+        self.size = sizes.pop()
+
+    def find(self, name: str) -> str | None:
+        similar = (each for each in self.columns if folded(each) == folded(name))
+        return name if name in self.columns else next(similar, None)
+
+    def cells(self, name: str) -> Iterable:
+        if (found := self.find(name)) is None:
+            raise ValueError(f"There is no column '{name}', only: {', '.join(self.columns):.400}.")
+        return self.columns[found]
+
+    def codes(self, labels: Labels, names: Sequence[str]) -> np.ndarray:
+        texts = [[*map(_text, self.cells(name))] for name in names]
+        return labels.find(zip(*texts, strict=True) if names else [()] * self.size)
+
+    def numbers(self, name: str) -> np.ndarray:
+        try:
+            values = np.array(
+                [NUMBER_WORDS.get(_text(c).lower(), c) for c in self.cells(name)], "O"
+            )
+            values = values.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Expected numbers such as 1200.5 in '{name}'. {error}") from error
+        if np.isinf(values).any():
+            raise ValueError(f"Expected finite numbers in '{name}'.")
+        return values
+
+
+class SavedPolicy:
+    """The manifest's `method` says the same in words."""
+
+    def __init__(self, folder: str | Path) -> None:
+        manifest = json.loads(Path(folder, "manifest.json").read_bytes())
+        schema, self.architecture = manifest["schema"], manifest["architecture"]
+        self.states, self.actions, *categories = map(
+            Labels.from_json, (schema["states"], schema["actions"], *schema["categories"])
+        )
+        self.features, self.max_share = schema["features"], manifest["max_share"]
+        self.categories = {labels.columns[0]: labels for labels in categories}
+        with np.load(Path(folder, "parameters.npz"), allow_pickle=False) as arrays:
+            self.arrays = dict(arrays)
+
+    def predict(self, rows: Mapping | Sequence | np.ndarray) -> dict:
+        found, single = self._outputs(rows)
+        names = [text for (text,) in self.actions.texts] or self.actions.columns
+        return dict(zip(names, found[0].tolist() if single else found.T, strict=True))
+
+    def act(
+        self, rows: Mapping | Sequence | np.ndarray, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        found, single = self._outputs(rows)
+        if self.actions.texts:
+            found = chosen(found, self.actions, self.max_share, rng)
+        return found[0] if single else found
+
+    def _outputs(self, given: Mapping | Sequence | np.ndarray) -> tuple[np.ndarray, bool]:
+        rows = Rows(given, self.features or self.states.columns)
+        kinds = {"table": self._table, "mlp": self._network, "tree": self._tree}
+        return kinds[self.architecture["kind"]](rows), rows.single
+
+    def _table(self, rows: Rows) -> np.ndarray:
+        return np.vstack([self.arrays["table"], self.arrays["unseen"]])[self._states(rows)]
+
+    def _network(self, rows: Rows) -> np.ndarray:
+        stated = self.architecture
+        if self.features:
+            read = range(len(self.features))
+            if not all(map(rows.find, self.features[len(read) - stated["optional"] :])):
+                read = read[: -stated["optional"]]
+            codings = [Coding(**coding) for coding in stated["codings"]]
+            inputs = encoded(codings, self._features(rows, read))
+        else:
+            inputs = self._states(rows)[:, None] == np.arange(len(self.states))
+        inputs = (inputs - np.array(stated["scaling"]["centre"])) / stated["scaling"]["spread"]
+        layers = [(self.arrays[kernel], self.arrays[bias]) for kernel, bias in stated["layers"]]
+        outputs = through_layers(layers, inputs, stated["activation"]["negative_slope"])
+        return softmax(outputs) if self.actions.texts else squashed(outputs, **stated["actions"])
+
+    def _tree(self, rows: Rows) -> np.ndarray:
+        tree = tree_from_json(self.architecture["tree"])
+        features = self._features(rows, {question.column for question in tree.questions()})
+        return 1.0 * (tree.actions(features)[:, None] == np.arange(len(self.actions)))
+
+    def _states(self, rows: Rows) -> np.ndarray:
+        names = self.states.columns
+        renamed = len(names) == 1 and not rows.find(names[0]) and rows.find("state")
+        return rows.codes(self.states, ["state"] if renamed else names)
+
+    def _features(self, rows: Rows, read: Iterable[int]) -> np.ndarray:
+        features = np.full((rows.size, len(self.features)), float(UNSEEN))
+        for place in read:
+            labels = self.categories.get(name := self.features[place])
+            features[:, place] = rows.codes(labels, [name]) if labels else rows.numbers(name)
+        return features
+
+
+def _by_name(given: Mapping | Sequence | np.ndarray, names: Sequence[str]) -> Mapping:
+    if hasattr(given, "keys"):
+        return dict(given)
+    if (columns := getattr(given, "columns", None)) is not None:
+        return {name: given[name] for name in columns}
+    if np.ndim(given) and len(given) and hasattr(given[0], "keys"):
+        every = dict.fromkeys(name for row in given for name in row)
+        return {name: [row.get(name) for row in given] for name in every or [""]}
+    cells = np.array(given, None if hasattr(given, "dtype") else object, ndmin=1)
+    if len(names) == 1 == cells.ndim != len(cells):
+        cells = cells[:, None]
+    if cells.ndim > 2 or cells.shape[-1] > len(names):
+        raise ValueError(f"Expected rows of {', '.join(names)}; found the shape {cells.shape}.")
+    return dict(zip(names, cells.T, strict=False))
+
+
+def _unwidened(cells: Sequence) -> Sequence | np.ndarray:
+    """A data frame would hand out a float32 with digits that its label lacks."""
+    return np.asarray(cells) if str(getattr(cells, "dtype", "")).lower() == "float32" else cells
+
+
+def _text(cell: object) -> str:
+    """A gap, in any library's spelling, is the empty text."""
+    try:
+        return "" if cell is None or cell != cell else str(cell).strip()
+    except TypeError:
+        return ""
+
+
+@functools.cache
+def _own_policy() -> SavedPolicy:
+    return SavedPolicy(Path(__file__).parent)
+
+
+def predict(rows: Mapping | Sequence | np.ndarray) -> dict:
+    """Each action's probability, or each continuous action: a number for one row, else an array."""
+    return _own_policy().predict(rows)
+
+
+def act(
+    rows: Mapping | Sequence | np.ndarray, rng: np.random.Generator | None = None
+) -> np.ndarray:
+    """The action for one row, or for each of many."""
+    return _own_policy().act(rows, rng)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print the policy for each row of a CSV file.")
+    parser.add_argument("table", type=Path, help="UTF-8, with a header and commas")
+    try:
+        with parser.parse_args().table.open(encoding="utf-8-sig", newline="") as file:
+            header, *lines = csv.reader(file)
+        # Where there is one column, a blank line is a gap in it.
+        lines = [line or [""] for line in lines if line or len(header) == 1]
+        found = predict(dict(zip(header, zip(*lines, strict=True), strict=True)))
+    except (OSError, ValueError, csv.Error) as error:
+        parser.error(str(error))
+    names, writer = [*map(as_cell, found)], csv.writer(sys.stdout, lineterminator="\n")
+    rows = enumerate(np.column_stack([*found.values()]).tolist())
+    if _own_policy().actions.texts:
+        writer.writerow(["row", "action", "probability"])
+        writer.writerows((n, *pair) for n, row in rows for pair in zip(names, row, strict=True))
+    else:
+        writer.writerow(["row", *names])
+        writer.writerows((n, *row) for n, row in rows)
+
+
+if __name__ == "__main__":
+    main()

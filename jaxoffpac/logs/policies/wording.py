@@ -1,0 +1,59 @@
+"""A tree as rules for people."""
+
+from collections.abc import Iterator
+
+from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
+
+INDENT = "    "
+
+
+def in_words(tree: Tree, schema: Schema) -> str:
+    match tree:
+        case Leaf():
+            return f"Always {_choice(tree, schema)}."
+        case Split():
+            return "\n".join(_lines(tree, schema, "If"))
+
+
+def _lines(split: Split, schema: Schema, opening: str) -> Iterator[str]:
+    yield from _branch(f"{opening} {_condition(split.question, schema)}:", split.yes, schema)
+    match split.no:
+        case Leaf():
+            yield from _branch("Otherwise:", split.no, schema)
+        case Split():
+            yield from _lines(split.no, schema, "Otherwise, if")
+
+
+def _branch(heading: str, tree: Tree, schema: Schema) -> list[str]:
+    match tree:
+        case Leaf():
+            return [f"{heading} {_choice(tree, schema)}"]
+        case Split():
+            return [heading, *(INDENT + line for line in _lines(tree, schema, "If"))]
+
+
+def _choice(leaf: Leaf, schema: Schema) -> str:
+    return f"choose {_quoted(schema.actions.name(leaf.action))}"
+
+
+def _condition(question: Question, schema: Schema) -> str:
+    name = schema.features[question.column]
+    shown = name if name.isprintable() else repr(name)
+    if labels := schema.categories_of(name):
+        values = [_quoted(labels.name(int(code))) for code in question.values]
+    else:
+        values = [numeral(value) for value in question.values]
+    listed = " or ".join(filter(None, [", ".join(values[:-1]), *values[-1:]]))
+    verbs = {"<=": "is at most", ">": "is above", "in": "is", "known": "has a value"}
+    return f"{shown} {verbs[question.kind]} {listed}".rstrip()
+
+
+def numeral(value: float) -> str:
+    """With just the digits that give the same number back."""
+    return repr(float(value)).removesuffix(".0")
+
+
+def _quoted(label: str) -> str:
+    """On one line, and never to be taken for the words around it."""
+    return repr(label) if label else "empty"
