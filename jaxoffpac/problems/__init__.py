@@ -12,6 +12,7 @@ from jaxoffpac.problems.classic import (
     baird,
     boyan,
     garnet,
+    grid,
     random_features,
     riverswim,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "from_file",
     "from_gymnasium",
     "garnet",
+    "grid",
     "icu_sepsis",
     "load",
     "random_features",
@@ -34,7 +36,7 @@ __all__ = [
 
 BUNDLED: dict[str, Callable[..., FiniteMDP]] = {
     build.__name__.replace("_", "-"): build
-    for build in (baird, boyan, aliased, garnet, access_control, riverswim, icu_sepsis)
+    for build in (baird, boyan, aliased, garnet, grid, access_control, riverswim, icu_sepsis)
 }
 
 

@@ -94,6 +94,39 @@ def garnet(
     )
 
 
+def grid(
+    features: Literal["one-hot", "quadratic"] = "one-hot", seed: int = 0, *, gamma: float = 0.99
+) -> FiniteMDP:
+    """A 10 by 10 walk, after dice_rl's, that pays more the nearer it arrives to the far corner.
+
+    Its `data` are the pairs of a log drawn with `seed`: 400 walks of 250 steps, each of which
+    heads for that corner with probability 0.3. `quadratic` puts every critic on the monomials of
+    the position up to degree two.
+    """
+    side, walks, length, purpose = 10, 400, 250, 0.3
+    if features not in ("one-hot", "quadratic") or seed < 0:
+        raise InputError("The grid's features are one-hot or quadratic, and its seed is from 0.")
+    cells = np.stack(np.divmod(np.arange(side**2), side), 1)
+    arrived = np.clip(cells[:, None] + [[1, 0], [0, 1], [-1, 0], [0, -1]], 0, side - 1)
+    next_states, heading = arrived @ [side, 1], np.eye(4)[(cells[:, 0] == side - 1).astype(int)]
+    behaviour = purpose * heading + (1 - purpose) / 4
+
+    random, visits = np.random.default_rng(seed), np.zeros((side**2, 4))
+    states = random.integers(side**2, size=walks)
+    for _ in range(length):
+        actions = random.multinomial(1, behaviour[states]).argmax(1)
+        np.add.at(visits, (states, actions), 1)
+        states = next_states[states, actions]
+
+    rewards = np.exp(-2 * (side - 1 - arrived).sum(-1) / side)
+    problem = FiniteMDP.from_arrays(
+        np.eye(side**2)[next_states], rewards, _uniform(side**2), gamma=gamma, data=visits
+    ).replace(behaviour=behaviour)
+    x, y = (2 * cells / (side - 1) - 1).T
+    monomials = np.stack([x**0, x, y, x * x, x * y, y * y], 1)
+    return problem if features == "one-hot" else _with_copy_per_action(problem, monomials)
+
+
 def access_control(*, gamma: float = 0.99) -> FiniteMDP:
     """Sutton and Barto's queue (example 10.2). Action 0 rejects and action 1 accepts.
 
