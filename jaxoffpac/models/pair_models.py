@@ -59,6 +59,19 @@ class Table(struct.PyTreeNode):
         """The sum over pairs of their features times `table`: the transpose of `apply`."""
         return table * self.scale
 
+    def fit(self, table: Array) -> Array:
+        """The parameters that come closest to `table`, under `weights`."""
+        return self.constant(table)
+
+    @property
+    def complete(self) -> bool:
+        """Whether it can take any value at each pair with data."""
+        return True
+
+    def spans(self, other: "Table | Linear") -> bool:
+        """Whether it can equal `other`, with any parameters, wherever there are data."""
+        return True
+
     def rewhiten(self, vector: Array, density: Array) -> Array:
         """Divide by the features' covariance under `weights * density`, not under `weights`."""
         return vector / density
@@ -75,8 +88,11 @@ class Linear(struct.PyTreeNode):
     features: np.ndarray
     """(S, A, k)."""
     weights: np.ndarray
+    whitening: np.ndarray | None
+    """(k, rank): what makes the features orthonormal under `weights`, unless they are."""
     ones: np.ndarray
     longest: float
+    complete: bool = struct.field(pytree_node=False)
 
     @classmethod
     def build(cls, features: np.ndarray, weights: np.ndarray, whiten: bool) -> Self:
@@ -90,9 +106,10 @@ class Linear(struct.PyTreeNode):
         if not kept.any():
             raise InputError("A critic's features are zero wherever there are data.")
         whitening, ones = right[kept].T / spread[kept], left[:, kept].T @ root[:, 0]
+        complete = bool(kept.sum() == np.count_nonzero(weights))
         if whiten:
-            return cls(features @ whitening, weights, ones, 1.0)
-        return cls(features, weights, whitening @ ones, 1 / spread[kept][-1])
+            return cls(features @ whitening, weights, None, ones, 1.0, complete)
+        return cls(features, weights, whitening, whitening @ ones, 1 / spread[kept][-1], complete)
 
     def init(self, key: Array) -> Array:
         return self.constant(0.0)
@@ -109,6 +126,22 @@ class Linear(struct.PyTreeNode):
     def correlate(self, table: Array) -> Array:
         return _dot(self._flat, stored(table).ravel(), axis=0)
 
+    def fit(self, table: Array) -> Array:
+        params = self.correlate(table * self.weights)
+        if self.whitening is None:
+            return params
+        return _dot(self.whitening, _dot(self.whitening, params, axis=0), axis=1)
+
+    def spans(self, other: "Table | Linear") -> bool:
+        match other:
+            case Linear() if other.rank() <= self.rank():
+                shared = np.sum((self._basis().T @ other._basis()) ** 2)
+                return bool(shared > other.rank() - RANK_TOLERANCE)
+        return self.complete
+
+    def rank(self) -> int:
+        return (self.features if self.whitening is None else self.whitening).shape[-1]
+
     def rewhiten(self, vector: Array, density: Array) -> Array:
         def covariance(weights: Array | np.ndarray) -> Array:
             return jnp.dot(self._flat.T * weights.ravel(), self._flat, precision="highest")
@@ -119,6 +152,11 @@ class Linear(struct.PyTreeNode):
 
     def stretch(self) -> Array:
         return jnp.asarray(self.longest)
+
+    def _basis(self) -> np.ndarray:
+        """Orthonormal columns that span the features, scaled by the root of `weights`."""
+        scaled = np.sqrt(self.weights).reshape(-1, 1) * self._flat
+        return scaled if self.whitening is None else scaled @ self.whitening
 
     @property
     def _flat(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.mdp import FiniteMDP
-from jaxoffpac.sweeps import loop, padding, rewards
+from jaxoffpac.sweeps import loop, padding, rewards, upgrades
 from jaxoffpac.sweeps.axes import Case
 from jaxoffpac.sweeps.checkpoints import Checkpoints
 from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
@@ -90,12 +90,15 @@ class Cell:
             gammas = design.grid.get("gamma", getattr(job.source, "gamma", exact.mdp.gamma))
             optimal = exact.optimal(job.algorithm, np.reshape(gammas, shape))
         axes = {**design.grid, "seed": design.seeds}
-        outcomes = list(map(self._with_rewards_checked, outcomes))
+        outcomes = list(map(self._with_warnings, outcomes))
         return SweepResult.assemble(outcomes, axes, design.schedule, optimal, self.description)
 
-    def _with_rewards_checked(self, outcome: Outcome) -> Outcome:
+    def _with_warnings(self, outcome: Outcome) -> Outcome:
         means = outcome.curves.get("reward")
         found = rewards.unvarying(self.case.algorithm, self.case.problem, means)
+        if self.store:
+            notes = upgrades.notes(self.case.algorithm, self.store.begun_in)
+            found |= dict.fromkeys(notes, np.array(True))
         flags = {text: np.broadcast_to(runs, len(outcome.diverged)) for text, runs in found.items()}
         return outcome._replace(warned=outcome.warned | flags)
 

@@ -66,6 +66,13 @@ def divided(folder: Path, axes: Mapping[str, Sequence[Json]]) -> list[Path]:
     return [folder / f"cell-{cell}" for cell in cells] if axes else [folder]
 
 
+def begun_in(folder: Path) -> int:
+    """The format in which the folder's sweep took its first steps."""
+    manifest = find_manifest(folder)
+    first = manifest.get("begun_in", manifest.get("format", FORMAT_VERSION))
+    return first if first in range(FORMAT_VERSION) and _begun(folder) else FORMAT_VERSION
+
+
 def remove(folder: Path) -> None:
     """Delete a checkpoint, and its folder if that holds nothing else."""
     for cell in _cells(folder):
@@ -89,6 +96,7 @@ class Checkpoints:
         self.folder, self.schedule = folder.resolve(), schedule
         self.description, self.marks = description, marks
         self.group_size: int | None = None
+        self.begun_in = begun_in(folder)
         manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
         if _begun(folder):
             try:
@@ -104,7 +112,8 @@ class Checkpoints:
             if _commits_by_renaming(self.folder):
                 snapshots.adopt_renamed(self.folder)
             details = {"schedule": self.schedule, "group_size": group_size, **self.description}
-            write_manifest(self.folder, KIND, details | {"fingerprint": self.marks}, files=())
+            details |= {"begun_in": self.begun_in, "fingerprint": self.marks}
+            write_manifest(self.folder, KIND, details, files=())
 
         self._write(write)
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps import checkpoints, devices, interrupts, padding
+from jaxoffpac.sweeps import checkpoints, devices, interrupts, padding, upgrades
 from jaxoffpac.sweeps.axes import Algorithms, Axes, Evaluations, Grid, naming
 from jaxoffpac.sweeps.cell import Cell
 from jaxoffpac.sweeps.design import Design, reusable
@@ -98,6 +98,9 @@ def sweep(
         with naming(case.labels):
             designs.append(Design.build(case.algorithm, case.problem, *asked))
     for case, design in zip(axes.cases, designs, strict=True):
+        if checkpoint:
+            begun_in = checkpoints.begun_in(Path(checkpoint))
+            case = case._replace(algorithm=upgrades.as_begun(case.algorithm, begun_in))
         with naming(case.labels):
             cells.append(Cell.prepare(case, design, further))
     if axes.labels:

@@ -152,7 +152,7 @@ def test_a_tables_step_has_a_floor_that_ignores_the_batch(size):
     """A pair's outflow counts only when it is drawn, and its inflow also arrives at other times.
     So dividing by its share of the batch would move the ratio's fixed point."""
     mdp = random_mdp(states=12, actions=4, gamma=0.5)
-    algorithm = jo.DROffPAC(estimator="I", batch_size=size, ratio_step=0.3)
+    algorithm = jo.DROffPAC(estimator="I", batch_size=size, ratio_step=0.3, sampling="data")
     source = algorithm.prepare(mdp)
     words = jo.draw_noise(0, 1, 2 * size).words
     batch = jax.jit(lambda: source.scene(words, np.zeros(mdp.shape), algorithm)[0])()

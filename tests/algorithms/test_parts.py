@@ -76,7 +76,7 @@ def test_the_log_form_weights_by_the_ratio_where_that_is_positive():
 
 def test_a_repaired_table_of_ratios_stops_at_zero():
     """With no visits after the first step, only the start states' term of the gradient is left."""
-    critics, state, scene = staged(EPISODIC, q=given(EPISODIC.q))
+    critics, state, scene = staged(EPISODIC, q=given(EPISODIC.q), grad_q_step=0.1)
     fix = state.critics.grad_q._replace(params=critics.grad_q.model.constant(-5.0))
     state = state._replace(critics=state.critics._replace(grad_q=fix))
     gradient = jax.jit(lambda: scene.settings.learn(state, scene.batch, scene.source)[0])()

@@ -74,7 +74,7 @@ def test_those_cases_cover_every_number():
 
 def test_a_source_serves_other_choices_too():
     paper = jo.DROffPAC.paper(critic_one="joint", batch_size=8)
-    borrowed = jo.DROffPAC(solver="gtd", batch_size=8).prepare(MDP)
+    borrowed = jo.DROffPAC(solver="gtd", batch_size=8, sampling="data").prepare(MDP)
     programs = (run.trace(paper, source, 5).jaxpr for source in (borrowed, paper.prepare(MDP)))
     assert len({str(program) for program in programs}) == 1
 

@@ -11,6 +11,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
+from jaxoffpac.algorithms.dr_offpac import assembly
+from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
+from jaxoffpac.sweeps import upgrades
 from tests.release import cases, freeze, interface
 
 RELEASE = Path(__file__).with_name("6f07f2b")
@@ -31,10 +34,27 @@ def expected(files):
 
 
 @pytest.mark.parametrize("name", cases.RUNS)
-def test_a_checkpoint_resumes_and_a_seed_gives_the_same_run(name, files, expected):
-    for checkpoint in files / "checkpoints" / name, None:
-        found = cases.outcome(cases.run(name, checkpoint=checkpoint))
-        assert_allclose(found, expected[name], rtol=2e-3, atol=2e-4)
+@pytest.mark.filterwarnings("ignore:The checkpoint was begun")
+def test_a_checkpoint_resumes_and_a_seed_gives_the_same_run(name, files, expected, monkeypatch):
+    """Apart from the mended correction, and from the defaults that a checkpoint keeps."""
+    monkeypatch.setitem(assembly.CORRECTIONS, "adjoint", Adjoint)
+    resumed = cases.run(name, checkpoint=files / "checkpoints" / name)
+    algorithm, problem = cases.RUNS[name]()
+    monkeypatch.setitem(cases.RUNS, name, lambda: (upgrades.as_begun(algorithm, 1), problem))
+    for result in resumed, cases.run(name):
+        assert_allclose(cases.outcome(result), expected[name], rtol=2e-3, atol=2e-4)
+
+
+def test_a_checkpoint_keeps_its_records_and_says_that_the_method_is_mended(expected, tmp_path):
+    shutil.unpack_archive(RELEASE / "files.zip", tmp_path)
+    for steps in cases.STEPS, 2 * cases.STEPS:
+        with pytest.warns(UserWarning, match="begun by an earlier release"):
+            result = cases.run("dr-tables", steps, tmp_path / "checkpoints" / "dr-tables")
+        assert "later steps follow the mended method" in str(result)
+        assert result.description["settings"]["sampling"] == "data"
+        released = expected["dr-tables"][:4].reshape(2, 2)
+        np.testing.assert_array_equal(result.curves["estimate"][:, 0], released[:, 0])
+        assert_allclose(result.curves["estimate"][:, 1], released[:, 1], rtol=0.1)
 
 
 def test_a_sweep_result_opens_whole(files, expected):

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from jaxoffpac import checks
-from jaxoffpac.algorithms.dr_offpac import streams
+from jaxoffpac.algorithms.dr_offpac import repairs, streams
 from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised, RandomIterate
-from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint, Forward
+from jaxoffpac.algorithms.dr_offpac.corrections import Forward
 from jaxoffpac.algorithms.dr_offpac.critic_one import Joint, Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, linear_critic
 from jaxoffpac.algorithms.dr_offpac.network_critics import network_critic
@@ -34,7 +34,7 @@ ESTIMATORS = {
     "III": ("ratio", "grad_ratio"),
 }
 CRITIC_ONE = {"separate": Separate(), "joint": Joint(True), "gradient-dice": Joint(False)}
-CORRECTIONS = {"adjoint": Adjoint, "forward": Forward}
+CORRECTIONS = {"adjoint": repairs.Yielding, "forward": Forward}
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
 NETWORK_OPTIMISER = Optimiser(step=0.001, sgd_step=0.1, b2=0.999, eps=1e-16)
 BATCH_SIZES = 256, 4_096
@@ -48,12 +48,16 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
     data.check_discount(data.gamma)
     shares = data.distribution()
     batch_size = settings.batch_size or int(np.clip(shares.size // 2, *BATCH_SIZES))
+    importance = streams.balanced(shares) if settings.sampling == "balanced" else 1.0
     # One transition's share is the floor, or a rare pair would overshoot when it is drawn.
     # A floor that followed each batch's own shares would bias the flow equations.
-    weights = (shares > 0) * np.maximum(shares, 1 / batch_size)
+    weights = (shares > 0) * np.maximum(shares, importance / batch_size)
     critics = Four(*(_finite_critic(settings, role, data, weights) for role in Four._fields))
     _check_joint(settings, critics, data)
-    stream = streams.FiniteStream(streams.Sampler.build(data, data.pairs), batch_size, shares.size)
+    critics = repairs.paired(critics)
+    reweighted = None if np.allclose(importance, 1) else np.ravel(importance)[data.pairs]
+    sampler = streams.Sampler.build(data, data.pairs, reweighted)
+    stream = streams.FiniteStream(sampler, batch_size, shares.size)
     summary, policy = Summary.build(data, shares, weights), _softmax(settings, data, shares > 0)
     optimiser = LINEAR_OPTIMISER if settings.policy is None else NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)

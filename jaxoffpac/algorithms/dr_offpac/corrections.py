@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxoffpac.algorithms.dr_offpac import estimators
 from jaxoffpac.algorithms.dr_offpac.critics import TableCritic
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
-from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene
 from jaxoffpac.algorithms.dr_offpac.solvers import Iterate
 
 
@@ -31,8 +31,10 @@ class Adjoint(struct.PyTreeNode):
         if all(isinstance(critic, TableCritic) for critic in (critics.ratio, critics.grad_q)):
             # The repaired ratio overshoots zero where visits die out, which reverses the gradient.
             ratio_fix = jax.tree.map(lambda fix, rho: jnp.maximum(fix, -rho), ratio_fix, ratio)
+        tables = self._terms(Four(q, ratio, ratio_fix, q_fix), critics)
 
         def surrogate(w: optax.Params) -> Array:
+            q, ratio, ratio_fix, q_fix = tables
             return estimators.adjoint_surrogate(scene.under(w), q, ratio, q_fix, ratio_fix)
 
         flows = flow_equation(batch, estimators.imbalance(batch, ratio))
@@ -41,6 +43,13 @@ class Adjoint(struct.PyTreeNode):
             grad_q=critics.grad_q.update(fits.grad_q, flows, scene),
             grad_ratio=critics.grad_ratio.update(fits.grad_ratio, values, scene),
         )
+
+    def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
+        return fits
+
+    def _terms(self, tables: Four, critics: Four[Critic]) -> Four:
+        """The tables that the gradient is made of."""
+        return tables
 
     def _density(self, ratio: Array | None) -> Array | None:
         # A negative weight would make Critic III's equation unstable.

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac import solvers
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
-from jaxoffpac.algorithms.dr_offpac.parts import Scene, Source
+from jaxoffpac.algorithms.dr_offpac.parts import Scene, Source, T
 from jaxoffpac.algorithms.dr_offpac.settings import Given, Settings
 from jaxoffpac.algorithms.dr_offpac.solvers import Iterate
 from jaxoffpac.backend.linalg import project
@@ -42,8 +42,8 @@ class Off(struct.PyTreeNode):
     def read(self, fit: None, scene: Scene) -> Array | None:
         return None
 
-    def update(self, fit: None, equation: Equation, scene: Scene) -> None:
-        return None
+    def update(self, fit: T, equation: Equation, scene: Scene) -> T:
+        return fit
 
 
 class Fixed(Off):
@@ -63,6 +63,8 @@ class LinearCritic(struct.PyTreeNode):
     model: Table | Linear
     role: str = struct.field(pytree_node=False)
     solver: str = struct.field(pytree_node=False)
+    nested: bool = struct.field(pytree_node=False, default=False)
+    """Whether it is one of a pair in which the correction's features add nothing."""
 
     def init(self, key: Array, source: Source) -> Iterate:
         # The constants that solve the two equations on average, and no corrections.
@@ -76,6 +78,10 @@ class LinearCritic(struct.PyTreeNode):
         step = step_size(scene.settings, self.role, self.solver, equation.flow)
         fit = self._solve(fit, equation, step, scene.source)
         return fit._replace(params=self.confined(fit.params, scene))
+
+    def moved(self, fit: Iterate, table: Array) -> Iterate:
+        """`fit`, with as much of `table` added as the features can represent."""
+        return solvers.shift(fit, self.model.fit(table))
 
     def confined(self, params: Array, scene: Scene) -> Array:
         """`params`, projected onto this critic's ball if the settings give it one."""
@@ -117,7 +123,7 @@ def linear_critic(
     else:
         kind, model = LinearCritic, Linear.build(features, weights, whiten)
         size = model.features.shape[-1]
-        complete = whiten and size == np.count_nonzero(weights)
+        complete = whiten and model.complete
     if solver == "auto":
         solver = "td" if complete else "lstd" if size <= MAX_AUTO_LSTD_FEATURES else "gtd"
     if solver == "lstd" and size > MAX_LSTD_FEATURES:

@@ -33,6 +33,7 @@ class Fit(NamedTuple):
 class NetworkCritic(struct.PyTreeNode):
     model: Network
     role: str = struct.field(pytree_node=False)
+    nested: bool = struct.field(pytree_node=False, default=False)
 
     def init(self, key: Array, source: Source) -> Fit:
         params = self.model.init(key)

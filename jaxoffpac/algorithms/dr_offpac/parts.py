@@ -116,6 +116,10 @@ class Correction(Protocol):
         """The estimate of grad J, and `fits` with the last two updated."""
         ...
 
+    def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
+        """`fits`, once the last two know that the first two have moved on from these tables."""
+        ...
+
 
 class Actor(Protocol):
     """Moves the policy. It owns the state's `params`, `optimizer` and `drawn`."""

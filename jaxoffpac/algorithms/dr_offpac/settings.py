@@ -6,7 +6,7 @@ from typing import Any, Literal
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxoffpac.algorithms.base import Algorithm, count, number, static, step_or_schedule
+from jaxoffpac.algorithms.base import Algorithm, changed, count, number, static, step_or_schedule
 from jaxoffpac.algorithms.optimisers import check_optimiser
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.networks import Architecture
@@ -82,6 +82,9 @@ class Settings(Algorithm):
     ratio: Architecture | Given | None = static(None)
     grad_q: Architecture | Given | None = static(None)
     grad_ratio: Architecture | Given | None = static(None)
+    sampling: Literal["balanced", "data"] = changed("balanced", formerly="data")
+    """Where states are numbered: draw half of each batch evenly over the pairs and reweight it, or
+    all of it as the data have them. The expected updates point the same way."""
 
     def check(self) -> None:
         super().check()

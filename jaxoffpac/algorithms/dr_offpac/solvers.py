@@ -33,6 +33,14 @@ def start(solver: str, params: Array) -> Iterate:
     return Iterate(params, trace, jnp.zeros((params.size,) * 2) if solver == "lstd" else None)
 
 
+def shift(iterate: Iterate, change: Array) -> Iterate:
+    """The iterate of an equation whose solution has moved by `change`."""
+    params, trace, matrix = iterate
+    if matrix is not None:
+        trace += jnp.dot(matrix, change.ravel(), precision="highest").reshape(trace.shape)
+    return Iterate(params + change, trace, matrix)
+
+
 def td(iterate: Iterate, error: Error, step: float) -> Iterate:
     """theta += beta C^-1 e, where whitening has made C the identity."""
     return Iterate(iterate.params + step * error(iterate.params))

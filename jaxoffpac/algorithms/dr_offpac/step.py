@@ -30,7 +30,7 @@ class DROffPAC(Settings):
 
     @classmethod
     def paper(cls, **settings: Any) -> Self:
-        """The algorithm that the paper analyses, with its equations corrected."""
+        """The analysed algorithm. It follows the paper's supplement, with equations corrected."""
         preset = cls(
             mode="forward",
             form="log",
@@ -39,6 +39,7 @@ class DROffPAC(Settings):
             optimizer="sgd",
             project=True,
             iterate="random",
+            sampling="data",
         )
         return preset.replace(**settings)
 
@@ -87,7 +88,9 @@ class DROffPAC(Settings):
             q=critics.q.update(fits.q, value_equation(batch, batch.rewards), scene),
             ratio=critics.ratio.update(fits.ratio, flow_equation(batch, batch.births()), scene),
         )
-        return gradient, estimate, source.critic_one.update(state, fits, scene)
+        state = source.critic_one.update(state, fits, scene)
+        fits = source.correction.follow(state.critics, q, ratio, scene)
+        return gradient, estimate, state._replace(critics=fits)
 
     def noise_size(self, source: Source) -> int:
         return source.stream.noise_size(self) + 2 * (self.iterate == "random")
@@ -101,6 +104,10 @@ class DROffPAC(Settings):
             if isinstance(critic, LinearCritic):
                 blown |= optax.tree.norm(fit.params) > DIVERGED_NORM * critic.longest(source, self)
         return blown
+
+    def amendment(self) -> str | None:
+        mended = (self.estimator, self.mode) == ("DR", "adjoint")
+        return "a linear correction gives way to the critic that it repairs" if mended else None
 
     def scratch_bytes(self, source: Source) -> int:
         directions = 1

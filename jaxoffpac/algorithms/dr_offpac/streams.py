@@ -27,6 +27,18 @@ from jaxoffpac.problems.transitions import Transitions
 # Each is drawn with its mirror image, and takes the other draws as its baseline.
 ACTION_DRAWS = 2
 TRANSITIONS_PER_START = 4
+# It keeps the ratio of a pair with next to no data within float32's range.
+MOST_BOOST = 1e9
+
+
+def balanced(shares: np.ndarray) -> np.ndarray:
+    """(S, A): each pair's share of the data over its share of the draws, half of which are even.
+
+    A table learns a pair only when it is drawn, and the rare pairs may be the best ones.
+    """
+    seen = shares > 0
+    drawn = shares + np.minimum(seen / seen.sum(), MOST_BOOST * shares)
+    return np.divide(shares * drawn.sum(), drawn, out=np.ones(shares.shape), where=seen)
 
 
 class Sampler(struct.PyTreeNode):
@@ -38,20 +50,28 @@ class Sampler(struct.PyTreeNode):
     rewards: np.ndarray
     continues: np.ndarray
     starts: AliasTable
+    importance: np.ndarray | None
+    """Each transition's weight over its chance of being drawn, unless the two are equal."""
 
     @classmethod
-    def build(cls, data: Transitions | Experience, pairs: np.ndarray) -> Self:
+    def build(
+        cls, data: Transitions | Experience, pairs: np.ndarray, importance: np.ndarray | None = None
+    ) -> Self:
         columns = pairs, data.next_states, data.rewards, 1.0 - data.terminated
-        return cls(AliasTable.build(data.weights), *columns, AliasTable.build(data.initial))
+        chances = AliasTable.build(
+            data.weights if importance is None else data.weights / importance
+        )
+        return cls(chances, *columns, AliasTable.build(data.initial), importance)
 
     def draw(self, words: Array, start_words: Array, probs: Array, source: Source) -> Batch:
         drawn = self.transitions.draw(stored(words))
+        importance = 1 if self.importance is None else take(self.importance, drawn)
         return Batch(
             probs,
             pairs=take(self.pairs, drawn),
             rewards=take(self.rewards, drawn),
             discounts=source.gamma * take(self.continues, drawn),
-            weights=jnp.asarray(1 / len(words)),
+            weights=jnp.asarray(importance / len(words)),
             successors=take(self.successors, drawn),
             starts=self.starts.draw(stored(start_words)),
             start_weights=jnp.asarray(source.scale / len(start_words)),

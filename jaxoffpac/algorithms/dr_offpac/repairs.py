@@ -1,0 +1,102 @@
+"""How an adjoint correction shares its work with the critic that it repairs.
+
+A correction learns from the errors that its critic is removing at the same time. If both acted
+on them, their sum would overshoot and swing, by more the longer the horizon. So a correction
+gives way to every move of its critic, and rests if its features add nothing. Neither rule changes
+its fixed point.
+"""
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
+from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, TableCritic
+from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene
+
+REPAIRS = {"q": "grad_ratio", "ratio": "grad_q"}
+
+
+class Yielding(Adjoint):
+    def gradient(
+        self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene
+    ) -> tuple[optax.Params, Four]:
+        critics = working(scene)
+        scene = scene._replace(source=scene.source.replace(critics=critics))
+        match _followers(critics).get("q"):
+            case TableCritic(model=table) as repair if q is not None:
+                q = q + _beyond_the_data(repair.read(fits.grad_ratio, scene), table.weights > 0)
+        return super().gradient(fits, q, ratio, scene)
+
+    def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
+        critics, before = working(scene), {"q": q, "ratio": ratio}
+        for role, repair in _followers(critics).items():
+            name, after = REPAIRS[role], getattr(critics, role).read(getattr(fits, role), scene)
+            fits = fits._replace(**{name: repair.moved(getattr(fits, name), before[role] - after)})
+        return fits
+
+    def _terms(self, tables: Four, critics: Four[Critic]) -> Four:
+        """A table repairs its critic completely, so every term may use the repaired critics.
+
+        That adds the product of the two corrections, which is all of eq. 19's bias if both are
+        tables, and zero wherever eq. 19 is exact.
+        """
+        q, ratio, ratio_fix, q_fix = tables
+        complete = any(repair.model.complete for repair in _followers(critics).values())
+        if not complete or any(table is None for table in tables):
+            return tables
+        return Four(q + q_fix, ratio + ratio_fix, None, None)
+
+
+def paired(critics: Four[Critic]) -> Four[Critic]:
+    """`critics`, with a pair marked `nested` if the critic can be all that its correction can."""
+    for role, name in REPAIRS.items():
+        match critic := getattr(critics, role), repair := getattr(critics, name):
+            case LinearCritic(), LinearCritic():
+                nested = critic.model.spans(repair.model)
+            case LinearCritic(), NetworkCritic():
+                nested = critic.model.complete
+            case _:
+                continue
+        marked = {role: critic.replace(nested=nested), name: repair.replace(nested=nested)}
+        critics = critics._replace(**marked)
+    return critics
+
+
+def working(scene: Scene) -> Four[Critic]:
+    """The critics, with a correction off if its fixed point is zero and its critic as quick."""
+    critics, settings = scene.source.critics, scene.settings
+    if settings.critic_one != "separate" or settings.project:
+        return critics
+    alike = {
+        "q": settings.grad_ratio_step is None and settings.form == "direct",
+        "ratio": settings.grad_q_step is None and settings.ratio_step is None,
+    }
+    for role, name in REPAIRS.items():
+        # Both carry the mark, so that it lapses if a user replaces either.
+        marks = (getattr(getattr(critics, each), "nested", False) for each in (role, name))
+        if alike[role] and all(marks):
+            critics = critics._replace(**{name: Off()})
+    return critics
+
+
+def _followers(critics: Four[Critic]) -> dict[str, LinearCritic]:
+    """By the role of each critic that learns, the correction that can give way to it."""
+    found = {}
+    for role, name in REPAIRS.items():
+        match getattr(critics, role), getattr(critics, name):
+            case Off(), _:
+                pass
+            case _, LinearCritic() as repair:
+                found[role] = repair
+    return found
+
+
+def _beyond_the_data(q_fix: Array, seen: ArrayLike) -> Array:
+    """Q_fix at the pairs that a table has no data for: the lowest that it is at any other.
+
+    Left at zero there, it would send the policy after Q's errors wherever they cannot be seen.
+    """
+    return jnp.where(seen, 0, jnp.min(jnp.where(seen, q_fix, jnp.inf)))
