@@ -30,6 +30,8 @@ class Exposed(NamedTuple):
     outcomes: np.ndarray
     weights: np.ndarray
     """pi (1 - e) / e, over the number of rows."""
+    means: np.ndarray
+    """The expected outcomes. Like `spreads`, they must not tell of a row's own outcome."""
     residuals: np.ndarray
     spreads: np.ndarray
     """The residuals' expected size."""
@@ -80,9 +82,8 @@ def quantile_models(rows: Exposed) -> Iterator[Quantiles]:
     yield Quantiles.of(*standard, np.zeros(len(rows.actions), int))
     if rows.cells is not None:
         yield Quantiles.of(rows.outcomes, rows.weights, rows.cells)
-    means = rows.outcomes - rows.residuals
     for count in BANDS:
-        cells = crossed(rows.actions, bands(means, count))
+        cells = crossed(rows.actions, bands(rows.means, count))
         yield Quantiles.of(rows.outcomes, rows.weights, cells)
         if count > 1:
             cells = crossed(cells, bands(rows.spreads, count // 3 + 1))

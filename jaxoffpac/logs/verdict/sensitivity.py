@@ -9,12 +9,12 @@ from jaxoffpac.logs.learners.inputs import inputs_of
 from jaxoffpac.logs.learners.outcomes import MOST_ROUNDS, Linear, Trees
 from jaxoffpac.logs.learners.protocol import Choices, Critics
 from jaxoffpac.logs.structure import Decisions
-from jaxoffpac.logs.verdict.bounds import Exposed, odds_to_overturn
+from jaxoffpac.logs.verdict.bounds import FEWEST_ROWS, Exposed, odds_to_overturn
 from jaxoffpac.logs.verdict.recorded_causes import strongest_cause
 
 MOST_ROWS, MOST_MODELLED_ROWS = 500_000, 20_000
-# A pair's spread leans on the overall one as if by so many rows. A model's is at least this share.
-PRIOR_ROWS, LEAST_SPREAD = 5, 0.1
+# Of the overall spread.
+LEAST_SPREAD = 0.1
 RECORDED = (
     "The log records each action's probability. If the actions were really drawn with those, "
     "nothing unrecorded can have swayed them, and the gain is safe from hidden causes."
@@ -36,6 +36,25 @@ class Sensitivity(NamedTuple):
         """Whether a cause no stronger than a recorded one would do."""
         needed, known = self.odds_to_overturn or np.inf, self.strongest_odds or 0
         return needed <= known and not self.recorded_propensities
+
+    def advice(self, policy: str) -> str:
+        """What to do with a policy whose gain is established."""
+        if self.recorded_propensities:
+            return f"Put {policy} to use on a share of the decisions, and keep logging."
+        if self.is_fragile:
+            return (
+                f"Test {policy} in a randomised trial first: a hidden cause no stronger than "
+                f"{self.strongest_column} could explain the gain."
+            )
+        if self.odds_to_overturn and self.strongest_column is None:
+            return (
+                f"If the logged actions were randomised, put {policy} to use. If not, make sure "
+                "that nothing unrecorded swayed them, and try it on a random share first."
+            )
+        return (
+            f"Make sure that nothing unrecorded swayed the logged actions. Then try {policy} on a "
+            "random share of the decisions."
+        )
 
 
 UNTESTED = Sensitivity(None, "There is no estimate of the gain to overturn.")
@@ -102,11 +121,16 @@ def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Expose
     rows = np.random.default_rng(0).choice(rows, min(len(rows), MOST_ROWS), replace=False)
     sizes = np.abs(critics.noise)
     usual = float(np.average(sizes[rows], weights=weights[rows])) if len(rows) else 0.0
-    cells, spreads = None, np.zeros(len(rows))
+    outcomes, cells, spreads = decisions.log.rewards[rows], None, np.zeros(len(rows))
+    means = known.q[known.rows[rows], actions[rows]]
     if critics.tabular:
         cells = known.rows[rows].astype(np.int64) * decisions.num_actions + actions[rows]
-        totals = np.bincount(cells, sizes[rows])[cells] + PRIOR_ROWS * usual
-        spreads = totals / (np.bincount(cells)[cells] + PRIOR_ROWS)
+        # A table has seen these very rows, so its small cells would give their outcomes away.
+        pooled = np.where(np.bincount(cells)[cells] < FEWEST_ROWS, -1 - actions[rows], cells)
+        _, places, counts = np.unique(pooled, return_inverse=True, return_counts=True)
+        means, spreads = (
+            (np.bincount(places, x) / counts)[places] for x in (outcomes, sizes[rows])
+        )
     elif usual:
         # The rows are in random order. Those past the first are only predicted.
         fitted, inputs = rows[:MOST_MODELLED_ROWS], inputs_of(decisions, choices).table[rows]
@@ -114,8 +138,9 @@ def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Expose
         found = cross_fit([Linear(), Trees(MOST_ROUNDS)], sample, decisions.folds[rows])
         spreads = found.predictions[np.arange(len(rows)), actions[rows]]
     return Exposed(
-        decisions.log.rewards[rows],
+        outcomes,
         weights[rows] * total / (weights[rows].sum() or 1),
+        means,
         critics.noise[rows],
         np.maximum(spreads, LEAST_SPREAD * usual or 1),
         actions[rows],
