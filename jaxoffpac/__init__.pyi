@@ -10,6 +10,7 @@ from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.backend.noise import draw_noise
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.collecting import collect
+from jaxoffpac.logs.compare import compare
 from jaxoffpac.logs.evaluate import evaluate
 from jaxoffpac.logs.improve import improve
 from jaxoffpac.logs.policies.files import load_policy
@@ -45,6 +46,7 @@ __all__ = [
     "average_reward",
     "check_assumptions",
     "collect",
+    "compare",
     "count",
     "draw_noise",
     "evaluate",

@@ -15,6 +15,7 @@ COMMANDS = {
     "check": "Say how a log is read.",
     "improve": "Learn a better policy from a log, and test it on held-out episodes.",
     "evaluate": "Estimate a policy's value from a log.",
+    "compare": "Value several policies on one log, with paired intervals.",
     "predict": "Apply a saved policy to the rows of a table.",
     "reproduce": "Test one of the papers' claims, and draw the result.",
 }

@@ -39,9 +39,7 @@ def run(
         overwrite: Replace earlier results in that folder.
     """
     with destination("evaluate", out, overwrite, log, policy, layout.starts, layout.allowed) as out:
-        source = (
-            Table(policy, **layout.of_side_tables()) if policy and not policy.is_dir() else policy
-        )
+        source = policy and policy_at(policy, layout)
         report = evaluate(
             read_log(log, **vars(layout)),
             source,
@@ -52,3 +50,8 @@ def run(
             critic_steps=critic_steps,
         )
         publish(report, out, overwrite)
+
+
+def policy_at(path: Path, layout: Layout) -> Path | Table:
+    """A table is read as the log is."""
+    return path if path.is_dir() else Table(path, **layout.of_side_tables())

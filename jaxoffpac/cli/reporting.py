@@ -1,10 +1,11 @@
-"""Where `improve` and `evaluate` put their reports."""
+"""Where `improve`, `evaluate` and `compare` put their reports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from jaxoffpac import folders
+from jaxoffpac.logs.verdict.comparison import Comparison
 from jaxoffpac.logs.verdict.report import Report
 
 REPORT_FILES = "report.json", "report.html"
@@ -25,6 +26,6 @@ def destination(
         yield folder
 
 
-def publish(report: Report, out: Path, overwrite: bool) -> None:
+def publish(report: Report | Comparison, out: Path, overwrite: bool) -> None:
     report.save(out, overwrite)
     print(f"{report}\n\nSaved in {out}. Open {out / 'report.html'} for the full report.")

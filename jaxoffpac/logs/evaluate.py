@@ -7,10 +7,11 @@ from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.choice import Wanted, check_learner
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.structure import Decisions, discount_for, find_horizon
 from jaxoffpac.logs.verdict.assessment import assess
-from jaxoffpac.logs.verdict.report import Report
+from jaxoffpac.logs.verdict.report import Report, Setting
 
 
 def evaluate(
@@ -43,18 +44,26 @@ def evaluate(
 
     if sum(each is not None for each in (policy, always, policy_column)) != 1:
         raise InputError("Give exactly one of --policy, --always and --policy-column.")
-    if checks.indices("critic_steps", [critic_steps], 1, None)[0] < 1:
-        raise InputError("critic_steps must be 1 or more.")
-    log = as_log(log)
-    name = check_learner(learner, log)
-    decisions = Decisions.of(log, discount_for(log, gamma), find_horizon(log))
+    log, decisions, settings = prepared("evaluate", log, gamma, learner, critic_steps)
     if policy_column is not None:
         policy = functions.column_rule(policy_column)
     found = (
         choices.acting(policy, decisions) if always is None else choices.always(always, decisions)
     )
     report = assess(log, decisions, found.choices, learner, critic_steps, found.omitted)
-    settings = {"command": "evaluate", "gamma": decisions.gamma, "critic_steps": int(critic_steps)}
-    given = {"learner": name, "always": always, "policy_column": policy_column}
+    given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
     return dataclasses.replace(report, settings=settings)
+
+
+def prepared(
+    command: str, source: object, gamma: float | None, learner: Wanted, critic_steps: int
+) -> tuple[Log, Decisions, dict[str, Setting]]:
+    """The log, its decisions, and the checked settings as a report shows them."""
+    if checks.indices("critic_steps", [critic_steps], 1, None)[0] < 1:
+        raise InputError("critic_steps must be 1 or more.")
+    log = as_log(source)
+    name = check_learner(learner, log)
+    decisions = Decisions.of(log, discount_for(log, gamma), find_horizon(log))
+    settings = {"command": command, "gamma": decisions.gamma, "critic_steps": int(critic_steps)}
+    return log, decisions, settings | {"learner": name}

@@ -54,6 +54,8 @@ def describe(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Size", ", ".join(f"{s.replace('_', ' ')} {summary[s]:,}" for s in sizes if summary[s])),
     ]
     lines[2:4] = [(title, text.format_map(summary)) for title, text in lines[2:4]]
+    if summary["terminated"] == summary["episodes"] == summary["rows"]:
+        lines[2:5] = [("Rows", f"{summary['rows']:,}, each a decision of its own")]
     for title in ("Categories", "Gaps"):
         counts = summary.get(title.lower(), {})
         lines.append((title, ", ".join(f"{name} {count:,}" for name, count in counts.items())))

@@ -60,13 +60,10 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         elif not _is_identifier(column, decisions):
             blocks.append((_centred(block), False))
     described = sum(block.shape[1] for block, _ in blocks[1:])
-    if choices.looks_further and decisions.num_actions > 1:
-        # Whatever swayed the policy may have swayed the log too.
-        shown = np.argsort(-choices.table.std(0))[
-            : min(decisions.num_actions - 1, MOST_CHOICES_SHOWN)
-        ]
-        for chances in choices.table.T[shown]:
-            blocks.append((_centred(chances[choices.index, None]), False))
+    if decisions.num_actions > 1:
+        for each in choices.shown:
+            shown = np.argsort(-each.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
+            blocks += [(_centred(p[each.index, None]), False) for p in each.table.T[shown]]
     clocks = np.zeros((size, 0))
     if decisions.horizon and decisions.horizon > 1:
         bands = min(decisions.horizon, MOST_STEP_BANDS)

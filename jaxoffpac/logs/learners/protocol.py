@@ -23,6 +23,13 @@ class Choices:
     """(P,): each place's row of `table`."""
     looks_further: bool = False
     """Whether the policy may depend on columns that the user did not name."""
+    rivals: tuple["Choices", ...] = ()
+    """In a comparison, all the policies: the critics of each see what those of any would."""
+
+    @property
+    def shown(self) -> list["Choices"]:
+        """Whose choices the critics see. Whatever swayed a policy may have swayed the log too."""
+        return [each for each in self.rivals or [self] if each.looks_further]
 
     @classmethod
     def everywhere(cls, decisions: Decisions, probs: np.ndarray) -> Self:
@@ -54,7 +61,8 @@ class Weighting(NamedTuple):
 
     weights: np.ndarray
     """(N,)."""
-    unseen_variance: float = 0.0
+    unseen: np.ndarray
+    """The sizes of independent errors that no row can show, such as one for each unseen pair."""
 
 
 Contrasts = Callable[[sparse.csr_array], Iterator[Weighting]]
@@ -78,16 +86,20 @@ class Critics(NamedTuple):
     actions: ActionValues
     coverage: Coverage
     contrasts: Contrasts
+    unseen: np.ndarray
+    """As in `Weighting`. Rivals list the same errors, which cancel where they act alike."""
     markov: bool
     """Whether the weights rest on states being Markov."""
     tabular: bool = False
     """Whether each state and action has a number of its own, so that there is no model to err."""
-    unseen_variance: float = 0.0
-    """What no row can show: the variance due to pairs that the log lacks."""
     kept: np.ndarray | float = 1.0
     """The share of its weight that each row would keep, had it led somewhere else."""
     steps: int = 0
     converged: bool = True
+
+    @property
+    def unseen_variance(self) -> float:
+        return float(self.unseen @ self.unseen)
 
 
 class Three(NamedTuple):

@@ -179,11 +179,11 @@ class Regressions:
         )
         missed = _local_miss(critics.errors, np.linalg.norm(taken - chosen[:size], axis=1))
 
-        def widened(weights: np.ndarray, unseen_variance: float) -> Weighting:
-            return Weighting(weights, unseen_variance + (missed * weights.sum()) ** 2)
+        def widened(weights: np.ndarray, unseen: np.ndarray) -> Weighting:
+            return Weighting(weights, np.append(unseen, missed * weights.sum()))
 
         return critics._replace(
-            unseen_variance=widened(visits, critics.unseen_variance).unseen_variance,
+            unseen=widened(visits, critics.unseen).unseen,
             contrasts=lambda masses: (widened(*each) for each in critics.contrasts(masses)),
         )
 
@@ -204,7 +204,7 @@ class Regressions:
 
         def weighting(weights: np.ndarray) -> Weighting:
             # The bias that two approximate critics share shows in no row. Their quarrel stands in.
-            return Weighting(weights, on_basis * float(weights @ errors) ** 2 / 2)
+            return Weighting(weights, on_basis * np.array([weights @ errors / 2**0.5]))
 
         return Critics(
             name,
@@ -216,8 +216,8 @@ class Regressions:
             actions,
             coverage,
             lambda masses: map(weighting, reweighed(masses)),
+            unseen=weighting(visits * ratios).unseen,
             markov=on_basis,
-            unseen_variance=weighting(visits * ratios).unseen_variance,
             steps=self.steps,
             converged=self.converged,
         )
@@ -254,7 +254,7 @@ def _local_miss(errors: np.ndarray, distances: np.ndarray) -> float:
     clear = (
         each for each in samples if abs(each.mean()) * len(each) ** 0.5 > MISS_ERRORS * each.std()
     )
-    return max((abs(float(each.mean())) for each in clear), default=0.0)
+    return max((float(each.mean()) for each in clear), key=abs, default=0.0)
 
 
 def _possible(decisions: Decisions, q: np.ndarray) -> np.ndarray:

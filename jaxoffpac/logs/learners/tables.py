@@ -39,7 +39,7 @@ class Cells(NamedTuple):
     @classmethod
     def of(cls, decisions: Decisions, choices: Choices) -> Self:
         log, cells = decisions.log, decisions.places.discrete()
-        for division in (decisions.steps, choices.index * choices.looks_further):
+        for division in (decisions.steps, *(each.index for each in choices.shown)):
             if division.any():
                 cells = crossed(cells, division)
         index = np.zeros(cells.max() + 1, int)
@@ -84,7 +84,7 @@ class Tables:
                 there = np.bincount(rows.next_states, own * decisions.discounts, rows.shape[0])
                 flow, uncovered = found.flow_from(here - there)
                 yield Weighting(
-                    flow.ravel()[rows.pairs] * model.shares, typical * np.sum(uncovered**2)
+                    flow.ravel()[rows.pairs] * model.shares, typical * uncovered.ravel()
                 )
 
         return Critics(
@@ -97,10 +97,10 @@ class Tables:
             ActionValues(found.q, model.behaviour, rows.states),
             _coverage(model.counts, found),
             contrasts,
+            # As if each unseen pair were known from one typical row.
+            unseen=typical * found.uncovered.ravel(),
             markov=True,
             tabular=True,
-            # As if each unseen pair were known from one typical row.
-            unseen_variance=typical * float(np.sum(found.uncovered**2)),
             kept=kept,
             steps=found.steps,
             converged=found.converged,
@@ -130,7 +130,7 @@ class Tables:
 def _fresh_errors(
     rows: Rows, model: EmpiricalModel, found: Solution, errors: np.ndarray, kept: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Each row's error as if it had not been fitted, and the variance of a typical row.
+    """Each row's error as if it had not been fitted, and the size of a typical row's.
 
     Fitted errors are too small: by a known factor where a pair has several rows, and wholly
     where it has one. Those are measured from their state's mean instead.
@@ -139,7 +139,7 @@ def _fresh_errors(
     surprises = errors + (found.q - state_means).ravel()[rows.pairs]
     others = np.maximum(1 - model.shares, 1e-12)
     fresh = np.where(model.shares < 1, errors / np.sqrt(others), kept * surprises)
-    return fresh, float(np.mean(surprises**2))
+    return fresh, float(np.mean(surprises**2)) ** 0.5
 
 
 def _coverage(counts: np.ndarray, found: Solution) -> Coverage:

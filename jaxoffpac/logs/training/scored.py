@@ -45,7 +45,7 @@ def learn_from_scores(
     def improved(choices: Choices) -> tuple[classes.Fit, Scores, Critics]:
         critics = learner.critics(decisions, choices)
         scores, fits = Scores.of(decisions, choices, critics, settings), []
-        if networks or (critics.name != "tables" and log.allowed is None and view.codings):
+        if networks or (not critics.tabular and log.allowed is None and view.codings):
             inputs = view.inputs(log.states)
             alone = not networks and len(log.schema.states.columns) == 1
             fits += classes.network_fits(inputs, view.scaling(inputs), scores, ascent, alone)

@@ -1,6 +1,7 @@
 """One path from a policy's choices to its report: learner, scores, intervals, checks."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxoffpac.logs.structure import Decisions, step_numbers
 from jaxoffpac.logs.summary import summarise
 from jaxoffpac.logs.verdict import critic_checks, scores
 from jaxoffpac.logs.verdict.groups import explain
-from jaxoffpac.logs.verdict.intervals import Estimate, Interval
+from jaxoffpac.logs.verdict.intervals import Estimate, Interval, widest
 from jaxoffpac.logs.verdict.log_checks import log_warnings
 from jaxoffpac.logs.verdict.report import Report
 from jaxoffpac.logs.verdict.sensitivity import sensitivity_of
@@ -36,9 +37,33 @@ class Appraisal(NamedTuple):
     report: Report
     """With its figures and checks, and no explanation."""
     value: Estimate
-    gain: Interval
+    leads: list[Estimate]
+    """The ways to reckon the gain. Its interval holds all of theirs."""
     critics: Critics
     surprises: tuple[float, float]
+
+
+@dataclasses.dataclass
+class Baseline:
+    """The parts of a report that no policy changes."""
+
+    whole: Log
+    decisions: Decisions
+    learner: Learner
+
+    @functools.cached_property
+    def logged(self) -> Estimate:
+        return scores.logged_value(self.decisions, self.learner)
+
+    @functools.cached_property
+    def modelled(self) -> Estimate:
+        """The logging policy, valued like any other."""
+        critics = scores.logging_critics(self.decisions, self.learner)
+        return scores.policy_value(self.decisions, critics)
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        return log_warnings(self.whole, self.decisions.gamma)
 
 
 def assess(
@@ -55,15 +80,15 @@ def assess(
 
 
 def explained(appraisal: Appraisal, decisions: Decisions, choices: Choices) -> Report:
-    report, _, gain, critics, surprises = appraisal
+    report, _, _, critics, surprises = appraisal
     words, groups, changes, _ = explain(decisions, choices, critics, surprises)
-    positive = gain.estimate * (gain.estimate > report.rounding)
+    gain = report.gain.estimate if report.gain else 0.0
     return dataclasses.replace(
         report,
         policy_in_words=words,
         groups=groups,
         changes=changes,
-        sensitivity=sensitivity_of(decisions, choices, critics, positive),
+        sensitivity=sensitivity_of(decisions, choices, critics, gain * (gain > report.rounding)),
     )
 
 
@@ -73,26 +98,27 @@ def appraise(
     choices: Choices,
     learner: Learner,
     omitted: np.ndarray | None = None,
+    baseline: Baseline | None = None,
 ) -> Appraisal:
+    """Several policies on the same rows can share a `baseline`."""
+    baseline = baseline or Baseline(whole, decisions, learner)
     log, units = decisions.log, decisions.log.units
     critics = learner.critics(decisions, choices)
-    value, logged = scores.policy_value(decisions, critics), scores.logged_value(decisions, learner)
+    value, logged = scores.policy_value(decisions, critics), baseline.logged
     if not np.isfinite([value.mean, logged.mean]).all():
         raise InputError("The critics diverged on this log. Lower gamma, or try --learner linear.")
     surprises = scores.extreme_surprises(whole, log, critics.noise)
-    gain = value.minus(logged).interval(units, surprises)
+    leads = [value.minus(logged)]
 
-    warnings, notes = log_warnings(whole, decisions.gamma), _notes(whole, decisions, critics)
+    warnings, notes = [*baseline.warnings], _notes(whole, decisions, critics)
     if critics.markov and decisions.horizon != 1 and scores.has_returns(log):
         # The logging policy is valued like any other, so that the critics' fault is no gain.
-        modelled = scores.policy_value(decisions, scores.logging_critics(decisions, learner))
-        paired = value.minus(modelled).interval(units, surprises)
-        gain = Interval(gain.estimate, min(gain.low, paired.low), max(gain.high, paired.high))
+        leads.append(paired := value.minus(baseline.modelled))
         # A model's miss may be its own bias, whatever else could explain it.
         is_excused = critics.tabular and not _errs_by_step(decisions, critics)
-        if not is_excused and (missed := _missed(modelled, logged, value, units)):
+        if not is_excused and (missed := _missed(baseline.modelled, logged, value, units)):
             warnings.append(missed)
-            value, gain = value._replace(mean=logged.mean + paired.estimate), paired
+            value, leads = value._replace(mean=logged.mean + paired.mean), [paired]
     interval, three = (
         value.interval(units, surprises),
         learner.estimators(decisions, choices, critics),
@@ -106,7 +132,7 @@ def appraise(
             "visits. It was taken to act like the log there."
         )
     interval = _possible(interval, whole, decisions)
-    gain = gain._replace(estimate=float(np.clip(interval.estimate - logged.mean, *gain[1:])))
+    gain = widest(interval.estimate - logged.mean, [x.interval(units, surprises) for x in leads])
     report = Report(
         value=interval,
         logged=_possible(logged.interval(units, surprises), whole, decisions),
@@ -118,7 +144,7 @@ def appraise(
         settings={},
         caveats=_caveats(decisions, critics),
     )
-    return Appraisal(report, value, gain, critics, surprises)
+    return Appraisal(report, value, leads, critics, surprises)
 
 
 def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int) -> Report:

@@ -1,4 +1,4 @@
-"""The sections that every report has."""
+"""The usual sections of a report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from jaxoffpac.logs.verdict.sections import (
     Section,
     draw_intervals,
 )
+from jaxoffpac.logs.verdict.sensitivity import Sensitivity
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,7 +58,9 @@ def returns(
     return Section("Expected return", "", [*blocks, *(Paragraph(text, True) for text in caveats)])
 
 
-def groups(found: Sequence[Group], horizon: int | None, trusted: bool, scale: float) -> Section:
+def groups(
+    found: Sequence[Group], whole: Interval | None, horizon: int | None, trusted: bool, scale: float
+) -> Section:
     title = "Who gets what, and where the gain comes from"
     if len(found) < 2:
         return Section(title, "No group stands out, in what the policy does or in what it gains.")
@@ -65,8 +68,8 @@ def groups(found: Sequence[Group], horizon: int | None, trusted: bool, scale: fl
     for group in _by_contribution(found):
         detail = f"{group.rows:,} rows ({group.share:.0%}). Policy: {group.in_words}. "
         detail += f"Log: {group.logged_in_words}."
-        if group.gain and group.contribution is not None:
-            detail += f" Adds {group.contribution:z,.3g} to the gain."
+        if whole and group.gain and group.contribution is not None:
+            detail += f" Its part of the gain: {whole.rounded(group.contribution, scale)}."
         figures = group.gain.in_words(scale) if group.gain else "Too few rows" * bool(trusted)
         bars.append(Bar(group.where, figures, detail, group.gain, BLUE if trusted else ORANGE))
     summary = "Each group's gain per decision over the logged actions, with its 95% interval."
@@ -102,6 +105,10 @@ def changes(found: Sequence[Change], shown: Sequence[Group]) -> Iterator[Section
         ]
         table = Grid(rows, ("Where", "Visits", "Rows", "More often", "Less often"))
         yield Section("The states in which the policy differs most from the log", "", [table])
+
+
+def hidden_causes(found: Sensitivity) -> Section:
+    return Section("Hidden causes", found.in_words, [ASSUMPTIONS])
 
 
 def diagnostics(

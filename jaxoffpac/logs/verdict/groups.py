@@ -63,7 +63,7 @@ def explain(
     groups = []
     for part in parts:
         size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
-        both = habits.words(policy), habits.words(logged)
+        both = habits.words(policy), habits.logged_words(logged)
         groups.append(Group(part.name, size, size / len(log), policy, logged, *both))
     if critics:
         gains = _gains(decisions, critics, parts, surprises)
@@ -117,11 +117,11 @@ def _gains(
     totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
     shares = counted / np.where(totals > 0, totals, 1)[numbers]
     masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))
-    for number, (weights, unseen_variance) in enumerate(critics.contrasts(masses)):
+    for number, (weights, unseen) in enumerate(critics.contrasts(masses)):
         own = shares * (numbers == number)
         mean = float(own @ advantages + (weights - own) @ critics.errors)
         influence = own * (advantages - mean) + (weights - own) * critics.noise
-        estimate = Estimate(mean, influence, weights - own, unseen_variance)
+        estimate = Estimate(mean, influence, weights - own, float(unseen @ unseen))
         is_shown = effective_rows(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
         yield (
             estimate.interval(log.units, surprises) if is_shown else None,

@@ -25,6 +25,8 @@ class Habits(Protocol):
 
     def words(self, summary: dict[str, float]) -> str: ...
 
+    def logged_words(self, summary: dict[str, float]) -> str: ...
+
     def in_one_sentence(self) -> str | None:
         """If the policy acts alike everywhere."""
         ...
@@ -72,6 +74,9 @@ class Labelled:
         others = ["others"] * (sum(summary.values()) < 1 - WORTH_NAMING)
         return f"{self.column} = {listing([*shares, *others], 'or')}"
 
+    def logged_words(self, summary: dict[str, float]) -> str:
+        return listing([f"{name} in {share:.0%}" for name, share in summary.items()])
+
     def in_one_sentence(self) -> str | None:
         used = self.table[np.bincount(self.index, minlength=len(self.table)) > 0]
         words = self.words(self.summaries(np.arange(len(self.index)))[0])
@@ -100,6 +105,8 @@ class Quantities:
 
     def words(self, summary: dict[str, float]) -> str:
         return listing([f"{name} averages {mean:z.3g}" for name, mean in summary.items()])
+
+    logged_words = words
 
     def in_one_sentence(self) -> str | None:
         if np.ptp(self.chosen, axis=0).any():

@@ -1,6 +1,7 @@
 """Estimates with each row's influence, and intervals that allow for an outcome not yet seen."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,12 @@ class Estimate(NamedTuple):
 
         below, above = reach(-influences, -pulls.min()), reach(influences, pulls.max())
         return Interval(self.mean, self.mean - below, self.mean + above)
+
+
+def widest(estimate: float, intervals: Sequence[Interval]) -> Interval:
+    """One that holds all of `intervals`, with `estimate` kept inside it."""
+    low, high = min(each.low for each in intervals), max(each.high for each in intervals)
+    return Interval(min(max(estimate, low), high), low, high)
 
 
 def _upper_quantile(skew: float, tail: float) -> float:

@@ -20,7 +20,8 @@ p { margin: .5rem 0; }
 img { max-width: 100%; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem .3rem 0; min-width: 3em; }
-th:first-child { min-width: 7em; }
+th:first-child { min-width: 5.5em; }
+td { white-space: pre-wrap; }
 tr, .bar { border-bottom: 1px solid #e5e7eb; }
 .bar { display: grid; grid-template-columns: 3fr 2fr; gap: 0 1.5rem; padding: .5rem 0; }
 .bar svg { display: block; width: 100%; height: 1.3rem; }
@@ -43,6 +44,7 @@ class Opening(NamedTuple):
     next_step: str
     policy_in_words: str
     warnings: Sequence[str]
+    policy_title: str = "The policy"
 
     def html(self) -> str:
         warnings = "".join(f"<p><b>Warning:</b> {escape(text)}</p>" for text in self.warnings)
@@ -51,7 +53,7 @@ class Opening(NamedTuple):
             f'<div class="verdict{" good" * self.is_good}">',
             f"<p><strong>{escape(self.verdict)}</strong></p>{Paragraph(self.figures).html()}</div>",
             f"<p><b>What to do next:</b> {escape(self.next_step)}</p>",
-            Section("The policy", "", [Listing(self.policy_in_words)]).html()
+            Section(self.policy_title, "", [Listing(self.policy_in_words)]).html()
             * bool(self.policy_in_words),
             f'<div class="warnings">{warnings}</div>' * bool(warnings),
             "</header>",

@@ -77,20 +77,10 @@ class Report:
         if not self.trusted:
             return "Do not act on these figures. Mend what the warnings name, and run this again."
         if self.gain_established:
-            if self.sensitivity.recorded_propensities:
-                return "Put the policy to use on a share of the decisions, and keep logging."
-            if self.sensitivity.is_fragile:
-                return (
-                    "Test the policy in a randomised trial first: a hidden cause no stronger than "
-                    f"{self.sensitivity.strongest_column} could explain the gain."
-                )
-            return (
-                "Make sure that nothing unrecorded swayed the logged actions. Then try the policy "
-                "on a random share of the decisions."
-            )
+            return self.sensitivity.advice("the policy")
         estimate, low, _ = self.gain
         if estimate <= self.rounding:
-            return "Keep to what was logged, or try another policy."
+            return "Keep to what was logged: the policy shows no gain over it."
         growth = (POWERED_WIDTHS * (estimate - low) / estimate) ** 2
         if growth > MOST_GROWTH:
             return "Keep to what was logged: any gain is too small for a log like this to show."
@@ -108,6 +98,12 @@ class Report:
     def rounding(self) -> float:
         """Up to this, a gain is none."""
         return NEGLIGIBLE * self.scale
+
+    @property
+    def explanations(self) -> list[Section]:
+        horizon = self.diagnostics.get("horizon")
+        groups = findings.groups(self.groups, self.gain, horizon, self.trusted, self.scale)
+        return [groups, findings.hidden_causes(self.sensitivity)]
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `report.json`."""
@@ -145,8 +141,7 @@ class Report:
         sections = [
             findings.returns(self._intervals, self.caveats, self.scale),
             *self.sections,
-            findings.groups(self.groups, self.diagnostics.get("horizon"), self.trusted, self.scale),
-            Section("Hidden causes", self.sensitivity.in_words, [findings.ASSUMPTIONS]),
+            *self.explanations,
             *findings.changes(self.changes, self.groups),
             *findings.diagnostics(self._checks(), self.diagnostics.get("support")),
             findings.reading(self.log, self.settings),

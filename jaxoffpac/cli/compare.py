@@ -1,0 +1,63 @@
+"""`jaxoffpac compare`."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from jaxoffpac.cli.evaluate import policy_at
+from jaxoffpac.cli.reporting import destination, publish
+from jaxoffpac.logs.compare import check_names, compare
+from jaxoffpac.logs.learners.choice import Name
+from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.reading.assembly import read_log
+from jaxoffpac.logs.reading.layout import Layout
+
+# After one flag, or after several. They stay as typed, since they name the policies.
+Several = Annotated[
+    tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]],
+    tyro.conf.arg(metavar="STR [STR ...]", help_behavior_hint=""),
+]
+
+
+def run(
+    log: tyro.conf.Positional[Path],
+    layout: Layout,
+    policy: Several = (),
+    always: Several = (),
+    policy_column: Several = (),
+    gamma: float | None = None,
+    learner: Name = "auto",
+    out: Path | None = None,
+    critic_steps: int = CRITIC_STEPS,
+    overwrite: tyro.conf.FlagCreatePairsOff[bool] = False,
+) -> None:
+    """Value two or more policies on one log, with a paired interval for each difference.
+
+    Args:
+        log: A CSV, TSV, Parquet or HDF5 file, or a local Minari dataset.
+        policy: Folders from `improve`, or tables of action and probability by any columns.
+        always: Actions. Taking one of them everywhere is a policy.
+        policy_column: Columns of the log, each with a policy's action for every row.
+        gamma: The discount, from 0 to 1. A one-step log needs none.
+        learner: What fits the critics. By default, cross-validation chooses.
+        out: The folder for the reports. Default: a new one under runs/.
+        critic_steps: The most iterations that a critic may take.
+        overwrite: Replace earlier results in that folder.
+    """
+    paths, actions, columns = ([*chain(*each)] for each in (policy, always, policy_column))
+    check_names([*paths, *actions, *columns])
+    inputs = log, *map(Path, paths), layout.starts, layout.allowed
+    with destination("compare", out, overwrite, *inputs) as out:
+        policies = {path: policy_at(Path(path), layout) for path in paths}
+        comparison = compare(
+            read_log(log, **vars(layout)),
+            policies,
+            gamma=gamma,
+            always=actions,
+            policy_column=columns,
+            learner=learner,
+            critic_steps=critic_steps,
+        )
+        publish(comparison, out, overwrite)

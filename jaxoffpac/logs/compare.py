@@ -1,0 +1,116 @@
+"""Several policies on one log, and the difference between each two."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.evaluate import prepared
+from jaxoffpac.logs.learners.choice import Wanted, choose_learner
+from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.learners.protocol import Choices
+from jaxoffpac.logs.structure import Decisions
+from jaxoffpac.logs.verdict.assessment import Appraisal, Baseline, appraise, explained
+from jaxoffpac.logs.verdict.comparison import Comparison
+from jaxoffpac.logs.verdict.differences import Entrant, differences_of, leader_of
+from jaxoffpac.logs.verdict.groups import explain
+
+if TYPE_CHECKING:
+    from jaxoffpac.logs.policies.choices import Acting
+
+Reader = Callable[[Decisions], "Acting"]
+
+
+def compare(
+    log: object,
+    policy: Mapping[str, object] | None = None,
+    *,
+    gamma: float | None = None,
+    always: Sequence[str | float] = (),
+    policy_column: Sequence[str] = (),
+    learner: Wanted = None,
+    critic_steps: int = CRITIC_STEPS,
+) -> Comparison:
+    """Value two or more policies on the same scores, with a paired interval for each difference.
+
+    Args:
+        log: As for `evaluate`.
+        policy: From names to policies, each of any kind that `evaluate` takes.
+        gamma: The discount, from 0 to 1. A one-step log needs none.
+        always: Actions. Taking one of them everywhere is a further policy, named after it.
+        policy_column: Columns of the log. Each holds the actions of a further policy.
+        learner: What fits the critics, as for `evaluate`.
+        critic_steps: The most iterations that a critic may take.
+    """
+    readers = list(_readers({} if policy is None else policy, always, policy_column))
+    check_names([name for name, _ in readers])
+    log, decisions, settings = prepared("compare", log, gamma, learner, critic_steps)
+    found = {name: _read(name, reader, decisions) for name, reader in readers}
+    choices = {name: each.choices for name, each in found.items()}
+    # Critics that saw the logged action itself would find every other policy uncovered.
+    rivals = {name: each for name, each in choices.items() if not _is_the_log(each, decisions)}
+    choices |= {name: replace(each, rivals=(*rivals.values(),)) for name, each in rivals.items()}
+    chosen = choose_learner(learner, decisions, choices[next(iter(rivals or found))], critic_steps)
+    baseline = Baseline(log, decisions, chosen)
+
+    def appraised(name: str) -> Appraisal:
+        return appraise(log, decisions, choices[name], chosen, found[name].omitted, baseline)
+
+    entrants, reports = {}, {}
+    for name in found:
+        appraisal, words = appraised(name), explain(decisions, choices[name]).policy_in_words
+        entrants[name] = Entrant.of(appraisal, decisions.log.units, len(found))
+        reports[name] = replace(appraisal.report, policy_in_words=words)
+    # Fitted again, since the critics of many policies would not all fit in memory.
+    leader = leader_of(entrants)
+    reports[leader] = explained(appraised(leader), decisions, choices[leader])
+    return Comparison(
+        {name: replace(each, settings=settings) for name, each in reports.items()},
+        differences_of(entrants, decisions.log.units, reports[leader].rounding),
+        {name: each.joint_gain for name, each in entrants.items()},
+        leader,
+    )
+
+
+def check_names(names: Sequence[str]) -> None:
+    if len(names) < 2:
+        raise InputError(
+            f"compare needs two or more policies, and has {len(names)}. Give them with --policy, "
+            "--always and --policy-column, or use evaluate for a single one."
+        )
+    if twice := [name for place, name in enumerate(names) if name in names[:place]]:
+        raise InputError(f"Two policies are named '{twice[0]}'. Each needs a name of its own.")
+
+
+def _is_the_log(choices: Choices, decisions: Decisions) -> bool:
+    """Whether the policy takes the logged action in every row."""
+    if not decisions.num_actions:
+        return False
+    return bool((choices.table[choices.index[: len(decisions)], decisions.actions] == 1).all())
+
+
+def _readers(
+    policies: Mapping[str, object], actions: Sequence[str | float], columns: Sequence[str]
+) -> Iterator[tuple[str, Reader]]:
+    from jaxoffpac.logs.policies import choices, functions
+
+    if not hasattr(policies, "items") or hasattr(policies, "columns"):
+        raise InputError(
+            f"policy is a {type(policies).__name__}; expected a dict from names to policies."
+        )
+    for name, policy in policies.items():
+        yield str(name), functools.partial(choices.acting, policy)
+    for action in np.atleast_1d(actions) if np.isscalar(actions) else actions:
+        yield str(action), functools.partial(choices.always, action)
+    for column in map(str, np.atleast_1d(columns)):
+        yield column, functools.partial(choices.acting, functions.column_rule(column))
+
+
+def _read(name: str, reader: Reader, decisions: Decisions) -> "Acting":
+    try:
+        return reader(decisions)
+    except InputError as error:
+        raise InputError(f"Policy '{name}': {error}") from error

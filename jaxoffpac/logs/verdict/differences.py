@@ -1,0 +1,84 @@
+"""Paired differences between policies, each by itself and all together."""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxoffpac.logs.verdict.assessment import Appraisal
+from jaxoffpac.logs.verdict.intervals import TAIL, Estimate, Interval, widest
+
+
+class Difference(NamedTuple):
+    """The first policy's value minus the second's."""
+
+    first: str
+    second: str
+    estimate: float
+    low: float
+    high: float
+    joint_low: float
+    """With `joint_high`, an interval that holds for all differences at once (Bonferroni's)."""
+    joint_high: float
+    better: str | None
+    """The policy that the joint interval shows to be better, if both estimates are trusted."""
+
+    @property
+    def interval(self) -> Interval:
+        return Interval(self.estimate, self.low, self.high)
+
+    @property
+    def joint(self) -> Interval:
+        return Interval(self.estimate, self.joint_low, self.joint_high)
+
+    def swapped(self) -> "Difference":
+        first, second, estimate, low, high, joint_low, joint_high, better = self
+        return Difference(second, first, -estimate, -high, -low, -joint_high, -joint_low, better)
+
+
+class Entrant(NamedTuple):
+    """As much of a policy's appraisal as its differences need."""
+
+    value: Estimate
+    """With the mean that its report shows."""
+    unseen: np.ndarray
+    surprises: tuple[float, float]
+    trusted: bool
+    joint_gain: Interval
+
+    @classmethod
+    def of(cls, appraisal: Appraisal, units: np.ndarray, entrants: int) -> Self:
+        report, value, leads, critics, surprises = appraisal
+        assert report.value
+        assert report.gain
+        gains = [each.interval(units, surprises, TAIL / entrants) for each in leads]
+        joint_gain = widest(report.gain.estimate, gains)
+        shown = value._replace(mean=report.value.estimate)
+        return cls(shown, critics.unseen, surprises, report.trusted, joint_gain)
+
+
+def leader_of(entrants: Mapping[str, Entrant]) -> str:
+    """The highest estimate among those that are trusted, if any is."""
+    return max(entrants, key=lambda name: (entrants[name].trusted, entrants[name].value.mean))
+
+
+def differences_of(
+    entrants: Mapping[str, Entrant], units: np.ndarray, rounding: float
+) -> list[Difference]:
+    """For each two, in the order given. Up to `rounding`, a difference is none."""
+    pairs, found = list(itertools.combinations(entrants.items(), 2)), []
+    for (first, one), (second, other) in pairs:
+        paired = one.value.minus(other.value)
+        if one.unseen.shape == other.unseen.shape:
+            paired = paired._replace(
+                unseen_variance=float(np.sum((one.unseen - other.unseen) ** 2))
+            )
+        both = *one.surprises, *other.surprises
+        alone, joint = (
+            paired.interval(units, (min(both), max(both)), TAIL / n) for n in (1, len(pairs))
+        )
+        better = first if joint.low > rounding else second if joint.high < -rounding else None
+        trusted = one.trusted and other.trusted
+        found.append(Difference(first, second, *alone, *joint[1:], better if trusted else None))
+    return found

@@ -1,0 +1,158 @@
+"""Several policies on one log."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxoffpac as jo
+from jaxoffpac.cli import main
+
+MARKUP = '<img src="x"> & $\\bad{$'
+
+
+def trial(size=1_500, seed=0, effects=(0, 0.5, 0.52)):
+    """Three randomised offers. Large customers spend more whatever they get."""
+    rng = np.random.default_rng(seed)
+    taken, large = rng.integers(3, size=size), rng.random(size) < 0.5
+    profit = np.array(effects)[taken] + 5 * large + rng.normal(size=size)
+    offer = np.array(["wait", "mail", "call"])[taken]
+    return pd.DataFrame({"large": large, "offer": offer, "profit": profit})
+
+
+def read(rows):
+    return jo.read_log(rows, one_step=True, state="large", action="offer", reward="profit")
+
+
+@pytest.fixture(scope="module")
+def offers():
+    return jo.compare(read(trial()), always=["wait", "mail", "call"])
+
+
+def test_a_difference_is_that_of_the_rows_doubly_robust_scores(offers):
+    rows = trial()
+    means, chances = (
+        table.reindex(rows.large).reset_index()
+        for table in (
+            rows.pivot_table("profit", "large", "offer"),
+            pd.crosstab(rows.large, rows.offer, normalize="index"),
+        )
+    )
+    mail, wait = (
+        means[a] + (rows.offer == a) * (rows.profit - means[a]) / chances[a]
+        for a in ("mail", "wait")
+    )
+    low, high = stats.ttest_rel(mail, wait).confidence_interval()
+    found = offers.difference("mail", "wait")
+    assert found.estimate == pytest.approx((mail - wait).mean())
+    assert found.low < low < high < found.high
+    assert found.high - found.low < 1.08 * (high - low)
+    assert found.joint_low < found.low < found.high < found.joint_high
+
+
+def test_each_policy_has_the_value_and_gain_that_evaluate_gives(offers):
+    alone = jo.evaluate(read(trial()), always="call")
+    assert offers.policies["call"].value == pytest.approx(alone.value)
+    assert offers.policies["call"].gain == pytest.approx(alone.gain)
+
+
+def test_a_near_tie_names_no_winner(offers):
+    assert offers.best is None
+    assert set(offers.contenders) == {"mail", "call"}
+    assert "may be as good" in offers.verdict
+    assert jo.compare(read(trial(effects=(0, 0, 1))), always=["wait", "call"]).best == "call"
+
+
+def test_among_equal_policies_the_joint_intervals_seldom_find_a_difference():
+    alone, jointly = 0, 0
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        rows = pd.DataFrame({"action": rng.integers(8, size=800), "reward": rng.normal(size=800)})
+        found = jo.compare(jo.read_log(rows, one_step=True), always=range(8)).differences
+        alone += any(each.low > 0 or each.high < 0 for each in found)
+        jointly += any(each.better for each in found)
+    assert jointly <= 2
+    assert alone >= 5
+
+
+def test_policies_that_act_alike_differ_by_nothing():
+    rows = trial().assign(advice="call")
+    found = jo.compare(
+        read(rows), {"rule": lambda _: "call"}, always="call", policy_column="advice"
+    )
+    assert [each.interval for each in found.differences] == [pytest.approx((0, 0, 0))] * 3
+    assert found.best is None
+
+
+def test_the_logged_actions_as_a_policy_gain_nothing_and_spoil_no_other(offers):
+    found = jo.compare(read(trial()), always=["wait", "call"], policy_column=["offer"])
+    assert found.policies["offer"].gain.estimate == pytest.approx(0, abs=1e-9)
+    assert found.trusted
+    assert found.difference("call", "wait")[:5] == offers.difference("call", "wait")[:5]
+
+
+def test_over_several_steps_differences_hold_the_exact_ones():
+    problem = jo.problems.garnet(6, 2, 3, gamma=0.9)
+    policies = {str(p): np.tile([p, 1 - p], (6, 1)) for p in (0.1, 0.85, 0.9)}
+    truths = {name: float(jo.oracles.expected_return(problem, p)) for name, p in policies.items()}
+    found = jo.compare(jo.collect(problem, 100), policies, gamma=0.9)
+    for each in found.differences:
+        assert each.low < truths[each.first] - truths[each.second] < each.high
+    close, value = found.difference("0.85", "0.9"), found.policies["0.9"].value
+    assert close.high - close.low < (value.high - value.low) / 5
+
+
+def test_a_policy_that_the_log_cannot_judge_never_wins():
+    rows = trial()
+    rows.loc[:2, ["offer", "profit"]], rows.loc[3:8, "offer"] = ("gift", 50), "visit"
+    found = jo.compare(read(rows), always=["gift", "visit", "call", "wait"])
+    assert found.policies["gift"].value.estimate > found.policies["call"].value.estimate
+    assert (found.leader, found.best, found.trusted) == ("call", None, False)
+    assert "cannot judge 'gift' or 'visit'" in found.verdict
+    assert sum("rows' worth" in text for text in found.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"always": ["call"]}, "two or more policies, and has 1"),
+        ({"always": ["call", "call"]}, "Two policies are named 'call'"),
+        ({"always": ["call", "fax"]}, "Policy 'fax': .*none of the log's actions"),
+        ({"policy": [len, len]}, "expected a dict from names to policies"),
+    ],
+)
+def test_bad_policies(arguments, message):
+    with pytest.raises(jo.InputError, match=message):
+        jo.compare(read(trial(30)), **arguments)
+
+
+def test_the_command_names_policies_as_typed_and_keeps_them_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = trial()
+    rows.assign(**{MARKUP: np.where(rows.large, "call", "wait")}).to_csv("log.csv", index=False)
+    pd.DataFrame({"large": [True, False], "action": "mail"}).to_csv("mine.csv", index=False)
+    layout = "--one-step", "--state", "large", "--action", "offer", "--reward", "profit"
+    policies = "--policy", "./mine.csv", "--always", "wait", "call", "--policy-column", MARKUP
+    assert main(["compare", "log.csv", *layout, *policies, "--out", "out"]) == 0
+    report = json.loads((tmp_path / "out" / "report.json").read_bytes())
+    assert list(report["policies"]) == ["./mine.csv", "wait", "call", MARKUP]
+    values = {name: each["value"]["estimate"] for name, each in report["policies"].items()}
+    assert len(report["differences"]) == 6
+    for each in report["differences"]:
+        assert each["estimate"] == pytest.approx(values[each["first"]] - values[each["second"]])
+        assert each["low"] < each["estimate"] < each["high"]
+    page = (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert '<img src="x"' not in page
+    assert "&lt;img src=&quot;x&quot;&gt; &amp;" in page
+    assert report["next_step"].replace("'", "&#x27;") in page[: page.index("</header>")]
+
+
+def test_the_plot_draws_each_gain(offers):
+    from matplotlib.figure import Figure
+
+    axes = offers.plot(Figure().subplots())
+    names = [label.get_text() for label in axes.get_yticklabels()]
+    spans = [tuple(line.get_xdata()) for line in axes.lines[:-1:2]]
+    assert spans == [offers.policies[name].gain[1:] for name in names]
