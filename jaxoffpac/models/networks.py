@@ -4,7 +4,8 @@ Each ends in a linear layer that starts at zero. So any Flax module fits any rol
 size of its output, and learning starts from a uniform policy or a constant critic.
 """
 
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, runtime_checkable
 
 import flax.linen as nn
 import jax
@@ -19,7 +20,23 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding, check_sizes
 
-Architecture = nn.Module | RandomFourier | TileCoding
+if TYPE_CHECKING:
+    from jaxoffpac.models.nnx_modules import Split
+
+
+@runtime_checkable
+class NnxModule(Protocol):
+    """A `flax.nnx.Module`, known by its methods so that only its users wait for NNX to load."""
+
+    @property
+    def eval(self) -> Callable: ...
+
+    @property
+    def sow(self) -> Callable: ...
+
+
+Module = nn.Module | NnxModule
+Architecture = Module | RandomFourier | TileCoding
 Vectors = TypeVar("Vectors", Array, np.ndarray)
 
 MAX_ONE_HOT = 2_000
@@ -91,6 +108,12 @@ class StateNetwork(struct.PyTreeNode):
     def ascend(self, params: optax.Params, encoded: Array, direction: Array) -> optax.Params:
         pull = jax.vjp(lambda params: self.apply(params, encoded), params)[1]
         return optax.tree.add(params, pull(direction)[0])
+
+
+class StateNnx(StateNetwork):
+    """The same layer on an NNX module, whose first weights are data."""
+
+    body: "Split" = struct.field(pytree_node=True)  # pyright: ignore
 
 
 class StateFourier(StateNetwork):
@@ -180,15 +203,22 @@ def observation_model(
 ) -> ObservationModel:
     """The model of a Flax module, a `RandomFourier` or a `TileCoding`."""
     match architecture:
+        case type():
+            raise InputError(f"{architecture.__name__} is a class. Pass an instance of it.")
         case nn.Module():
             return StateNetwork(scaling, architecture, outputs)
+        case NnxModule():
+            from jaxoffpac.models.nnx_modules import Split
+
+            return StateNnx(scaling, Split.of(architecture, len(scaling.centre)), outputs)
         case RandomFourier():
             return StateFourier(scaling, architecture, outputs)
         case TileCoding():
             architecture.size(len(scaling.centre))
             return StateTiles(scaling, architecture, outputs)
     raise InputError(
-        f"Expected a Flax Linen module, RandomFourier or TileCoding, not {architecture!r:.60}."
+        "Expected a Flax Linen module, an NNX module, RandomFourier or TileCoding, not "
+        f"{architecture!r:.60}."
     )
 
 

@@ -3,6 +3,7 @@
 Checkpoints store these answers, so the inputs must never change. Nothing here runs an algorithm.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -19,6 +20,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.algorithms.dr_offpac.settings import Given
+from jaxoffpac.errors import InputError
+from jaxoffpac.models.networks import NnxModule
 from jaxoffpac.problems.environments import Environment, random_action
 from jaxoffpac.sweeps.loop import Job, Measure
 
@@ -66,6 +69,8 @@ def _probe(name: str, value: object, params: ArrayTree) -> Callable[[], Array] |
             return lambda: _flat(value.function(_filled(params)))
         case nn.Module():
             return lambda: _outputs(value)
+        case NnxModule():
+            return lambda: _weights_and_outputs(value)
     if callable(value) and name.endswith("optimizer"):
         return lambda: _updates(value, params)
     if callable(value) and name.endswith("_step"):
@@ -92,6 +97,21 @@ def _outputs(module: nn.Module) -> Array:
     inputs = 3 * _wave((8, INPUTS))
     params = _filled(jax.eval_shape(module.init, jax.random.key(0), inputs[0]))
     return _flat(jax.vmap(lambda row: module.apply(params, row))(inputs))
+
+
+def _weights_and_outputs(module: NnxModule) -> Array:
+    """The outputs are for the fewest inputs that it takes, of the sizes that its weights have."""
+    from flax import nnx
+
+    from jaxoffpac.models.nnx_modules import Split
+
+    weights = jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
+    for size in sorted({INPUTS, *(size for leaf in weights for size in np.shape(leaf))}):
+        with contextlib.suppress(InputError):
+            split, inputs = Split.of(module, size), 3 * _wave((8, size))
+            apply = functools.partial(split.apply, split.init(jax.random.key(0), inputs[0]))
+            return _flat([weights, jax.vmap(apply)(inputs)])
+    return _flat(weights)
 
 
 def _episodes(environment: Environment) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.base import static
@@ -68,6 +69,10 @@ class Layer(nn.Module):
         return self.activation(nn.Dense(2)(inputs))
 
 
+def nnx_layer(seed=0, slope=1.0):
+    return nnx.Sequential(nnx.Linear(7, 2, rngs=nnx.Rngs(seed)), lambda h: nnx.elu(h, slope))
+
+
 def environment(push=0.4, limit=100):
     def step(key, state, action):
         position = state[0] + push * action + jax.random.normal(key)
@@ -105,6 +110,8 @@ PROBED = {
     "schedule": (lambda x: (Probe(actor_step=optax.linear_schedule(1, 0, x)), GARNET, {}), 90, 99),
     "Given": (lambda x: (Probe(critic=jo.Given(lambda p: x * p["bias"])), GARNET, {}), 1, 2),
     "module": (lambda x: (Probe(critic=Layer(lambda h: nn.elu(h, x))), GARNET, {}), 1.0, 0.5),
+    "NNX weights": (lambda x: (Probe(critic=nnx_layer(seed=x)), GARNET, {}), 0, 1),
+    "NNX code": (lambda x: (Probe(critic=nnx_layer(slope=x)), GARNET, {}), 1.0, 0.5),
     "environment": (lambda x: (Probe(), environment(push=x), {}), 0.4, 0.5),
     "measure": (lambda x: (Probe(), GARNET, {"measure": lambda *a: power(x, *a)}), 2, 3),
     "dict": (lambda x: (Probe(options={"mode": x}), GARNET, {}), "up", "down"),

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import flax.linen as nn
 import numpy as np
 from flax import struct
 
@@ -10,7 +9,7 @@ from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Objective
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import Categorical, Gaussian, Head
-from jaxoffpac.models.networks import Architecture, observation_model
+from jaxoffpac.models.networks import Architecture, Module, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.policies import Softmax
 from jaxoffpac.models.state_models import state_model
@@ -114,7 +113,6 @@ def _default_steps(
     linear_steps: tuple[float, float],
 ) -> tuple[float, float]:
     for_policy, for_critic = (
-        NETWORK_STEPS if isinstance(model, nn.Module) else linear_steps
-        for model in (policy, critic)
+        NETWORK_STEPS if isinstance(model, Module) else linear_steps for model in (policy, critic)
     )
     return for_policy[0] / reward_range, for_critic[1]

@@ -1,0 +1,69 @@
+"""A Flax NNX module as pure functions, with the `init` and `apply` of a Linen module."""
+
+import operator
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct, traverse_util
+from jax import Array
+
+from jaxoffpac.errors import InputError
+
+T = TypeVar("T")
+
+
+class Split(struct.PyTreeNode):
+    """A copy of the module, so that training never changes the one that was given."""
+
+    graph: nnx.GraphDef = struct.field(pytree_node=False)
+    initial: nnx.State
+    """Its `nnx.Param`s."""
+    fixed: nnx.State
+    """Its other variables and arrays."""
+
+    @classmethod
+    def of(cls, module: object, inputs: int) -> Self:
+        """Refuse a module that cannot take so many `inputs`, or that changes when it does."""
+        graph, *states = nnx.split(module, nnx.Param, ...)
+        split, name = cls(graph, *jax.tree.map(_without_key, states)), type(module).__name__
+        try:
+            jax.eval_shape(cls._rehearse, split, jax.ShapeDtypeStruct((inputs,), float))
+        except Exception as error:  # A user's module may fail in any way.
+            raise InputError(
+                f"The NNX module {name} failed on a vector of {inputs} inputs: {error!s:.300}"
+            ) from error
+        return split
+
+    def init(self, key: Array, example: Array) -> dict:
+        """The module's own weights, whatever the key, nested by the names of its attributes."""
+        flat = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self.initial)}
+        return {"params": traverse_util.unflatten_dict(flat, sep="/")}
+
+    def apply(self, variables: dict, inputs: Array) -> Array:
+        flat = traverse_util.flatten_dict(variables.get("params", {}), sep="/")
+        learned = jax.tree.map_with_path(lambda path, _: flat[_name(path)], self.initial)
+        return nnx.merge(self.graph, learned, _copied(self.fixed))(inputs)
+
+    def _rehearse(self, inputs: Array) -> Array:
+        module = nnx.merge(self.graph, *_copied([self.initial, self.fixed]))
+        before, outputs = jax.tree.leaves(nnx.state(module)), module(inputs)
+        if not all(map(operator.is_, before, jax.tree.leaves(nnx.state(module)))):
+            raise ValueError(
+                "it changes its own state, as batch statistics and dropout do. Call its eval()."
+            )
+        return jnp.asarray(outputs)
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
+
+
+def _without_key(leaf: Array) -> Array:
+    """A source has to convert to NumPy, which a typed key cannot."""
+    is_key = jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
+
+
+def _copied(tree: T) -> T:
+    return jax.tree.map(lambda leaf: leaf, tree)
