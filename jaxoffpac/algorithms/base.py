@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from flax import struct
 from jax import Array
+from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 
 from jaxoffpac import checks
@@ -125,12 +126,20 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """Refuse a setting that is out of range."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value is None and field.default is None:
+            if (value is None and field.default is None) or is_traced(value):
                 continue
             if "schedule" in field.metadata and callable(value):
                 value = _first_value(field.name, value)
             if expected := _expectation_missed(field, value):
                 raise InputError(f"{field.name} is {value!r}; expected {expected}.")
+
+
+def is_traced(value: object) -> bool:
+    """Whether `value` is being differentiated or compiled, and so cannot be checked."""
+    match value:
+        case Tracer():
+            return True
+    return False
 
 
 def _first_value(name: str, schedule: Callable) -> Array:

@@ -2,13 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxoffpac.errors import InputError
+
+# Under Adam's square root, whose slope is infinite at 0. It is too small to change a step.
+ROOT_FLOOR = 1e-36
+
+
+def scale_by_adam(b2: float, eps: float) -> optax.GradientTransformation:
+    """optax's steps, which can be differentiated even while a parameter has had no gradient.
+
+    There a step's slope is 1 / eps, and would overflow within a few steps. It is taken as 0.
+    """
+    adam = optax.scale_by_adam(b2=b2, eps=eps, eps_root=ROOT_FLOOR)
+
+    def update(updates: optax.Updates, state: optax.OptState, params: object = None) -> tuple:
+        def steadied(step: Array, square: Array) -> Array:
+            return jnp.where(square > (1 - b2) * eps**2, step, jax.lax.stop_gradient(step))
+
+        steps, state = adam.update(updates, state)
+        return jax.tree.map(steadied, steps, cast(optax.ScaleByAdamState, state).nu), state
+
+    return optax.GradientTransformation(adam.init, update)
 
 
 class Choice(Protocol):
@@ -68,7 +89,7 @@ class Optimiser:
         if step is None:
             step = self.sgd_step if chosen in ("sgd", optax.sgd) else self.step
         if chosen == "adam":
-            return optax.adam(step, b2=self.b2, eps=self.eps)
+            return optax.chain(scale_by_adam(self.b2, self.eps), optax.scale_by_learning_rate(step))
         return optax.sgd(step) if chosen == "sgd" else chosen(step)
 
 

@@ -43,7 +43,7 @@ def pseudoinverse(matrix: Array, tolerance: float | None = None) -> Array:
 def invert_positive(matrix: Array) -> Array:
     """The inverse of a positive definite matrix, fast enough for every step of every seed."""
     if len(matrix) > MAX_ELIMINATED_SIZE:
-        return _unbatched(lambda a: jnp.linalg.inv(a))(matrix)
+        return _inverse(matrix)
 
     def eliminate(pivot: Array, work: Array) -> Array:
         # Gauss-Jordan in place. Positive definite matrices need no row exchanges.
@@ -58,8 +58,23 @@ def invert_positive(matrix: Array) -> Array:
 def project(params: T, radius: Array | float, lanes: int = 0) -> T:
     """The nearest point in the ball of the given radius. The last `lanes` axes count runs."""
     squares = sum(jnp.sum(x**2, tuple(range(x.ndim - lanes))) for x in jax.tree.leaves(params))
-    shrink = jnp.minimum(1, radius * jax.lax.rsqrt(squares))
+    # The inner `where` keeps the derivative finite at 0.
+    outside = squares > radius * radius
+    shrink = jnp.where(outside, radius * jax.lax.rsqrt(jnp.where(outside, squares, 1)), 1)
     return jax.tree.map(lambda leaf: (leaf * shrink).astype(leaf.dtype), params)
+
+
+@jax.custom_jvp
+def _inverse(matrix: Array) -> Array:
+    return _unbatched(lambda a: jnp.linalg.inv(a))(matrix)
+
+
+# Reverse mode cannot pass through `sequential_vmap`.
+@_inverse.defjvp
+@jax.default_matmul_precision("highest")
+def _(arguments: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*arguments)
+    return inverse, -inverse @ changes[0] @ inverse
 
 
 def _unbatched(function: Callable) -> Callable:

@@ -41,11 +41,16 @@ class DrawnPolicy(BatchPolicy):
     head: Gaussian
     latents: Array
     """(rows, 2 * pairs, d)."""
+    drawn_from: Array
+    """The outputs that they were drawn from."""
 
     def probs(self, params: optax.Params) -> Array:
         """Equal weights, whose derivative is the score function less that of the other pairs."""
-        log_probs = self.head.latent_log_prob(self.outputs(params)[:, None], self.latents)
-        scores = (log_probs - jax.lax.stop_gradient(log_probs)).reshape(len(log_probs), 2, -1)
+        log_probs, drawn = (
+            self.head.latent_log_prob(outputs[:, None], self.latents)
+            for outputs in (self.outputs(params), self.drawn_from)
+        )
+        scores = (log_probs - drawn).reshape(len(log_probs), 2, -1)
         own = scores.mean(1, keepdims=True)
         others = (own.sum(2, keepdims=True) - own) / (own.shape[2] - 1)
         probs = (1 + scores - others).reshape(log_probs.shape) / log_probs.shape[1]

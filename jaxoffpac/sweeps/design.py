@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+import jax
 import numpy as np
 
 from jaxoffpac import checks
-from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.base import Algorithm, is_traced
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps.loop import Run
 
@@ -42,6 +43,11 @@ class Design:
         cells: int,
     ) -> Self:
         """The design of one of a sweep's `cells`, whose `grid` holds only numbers."""
+        if any(map(is_traced, jax.tree.leaves((algorithm, problem)))):
+            raise InputError(
+                "A sweep cannot run under jax.grad, jit or vmap. Scan the algorithm's own init and "
+                "step instead, which are pure."
+            )
         axes = {name: _axis(algorithm, problem, name, values) for name, values in grid.items()}
         steps = algorithm.default_steps if steps is None else steps
         design = cls(_seeds(seeds), axes, _schedule(steps, record_every))

@@ -7,7 +7,6 @@ gathers from tables and scatters into them, whatever the critic's function class
 from typing import Self
 
 import chex
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -36,9 +35,14 @@ class Batch(struct.PyTreeNode):
     """Like `successors`, for the start states."""
     start_weights: Array
     """What each start state counts for. They sum to c."""
-    sampled: bool = struct.field(pytree_node=False, default=False)
+    drawn_from: Array | None = None
+    """Once actions are sampled, the `probs` that they were drawn from."""
     rows: Rows | None = None
     """What a `Model` is applied to, to fill this batch's tables."""
+
+    @property
+    def sampled(self) -> bool:
+        return self.drawn_from is not None
 
     def sample_actions(self, successor_words: Array, start_words: Array) -> Self:
         """Replace each sum over actions by one draw, and its gradient by the score function."""
@@ -49,7 +53,7 @@ class Batch(struct.PyTreeNode):
         return self.replace(
             successors=pairs(self.successors, successor_words),
             starts=pairs(self.starts, start_words),
-            sampled=True,
+            drawn_from=self.probs,
         )
 
     def weighted(self, density: Array | None) -> Self:
@@ -94,8 +98,7 @@ class Batch(struct.PyTreeNode):
         return self._action_weights() * tally(size, places, mass).reshape(states, -1)
 
     def _action_weights(self) -> Array:
-        if not self.sampled:
+        if self.drawn_from is None:
             return self.probs
-        # Exactly 1, with the derivative of log pi.
-        frozen = jax.lax.stop_gradient(self.probs)
-        return 1 + (self.probs - frozen) / jnp.maximum(frozen, 1e-30)
+        # Exactly 1, with the derivative of log pi. `stop_gradient` would falsify the second one.
+        return 1 + (self.probs - self.drawn_from) / jnp.maximum(self.drawn_from, 1e-12)

@@ -15,9 +15,10 @@ from jax import Array
 from jaxoffpac.algorithms.dr_offpac.critics import step_size
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
 from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, Source
+from jaxoffpac.algorithms.optimisers import scale_by_adam
 from jaxoffpac.models.pair_models import Network
 
-ADAM = optax.flatten(optax.scale_by_adam(b2=0.99, eps=1e-12))
+ADAM = optax.flatten(scale_by_adam(b2=0.99, eps=1e-12))
 # Q_fix learns what Q has missed, which is much smaller than Q.
 FIX_SHARE = 0.1
 RATIO_FIX_REACH = 0.5

@@ -166,7 +166,7 @@ class ContinuousStream(ObservedStream):
         head, outputs = source.policy.head, apply_rows(source.policy.model, params, entered)
         normals = normal(words[2:].reshape(-1, ACTION_DRAWS, head.noise_size)[: len(entered)])
         latents = head.latent(outputs[:, None], jnp.concatenate([normals, -normals], 1))
-        policy = DrawnPolicy(source.policy, entered, self.batch_size, head, latents)
+        policy = DrawnPolicy(source.policy, entered, self.batch_size, head, latents, outputs)
         repeated = jnp.repeat(entered[:, None], 2 * ACTION_DRAWS, 1)
         rows = Rows(jnp.dstack([repeated, head.squashed(latents)]), jnp.c_[logged, actions])
         pairs = batch.pairs * 2 * ACTION_DRAWS

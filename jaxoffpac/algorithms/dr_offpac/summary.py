@@ -38,10 +38,10 @@ class Returns(struct.PyTreeNode):
     def moments(self, gamma: float) -> tuple[Array, Array]:
         """The best constant Q, and the spread of a return if that Q's errors were independent."""
         ending = jnp.array([1 - gamma, 1])
-        shares = self.shares / jnp.sum(self.shares * ending)
-        level = jnp.sum(shares * self.means)
-        errors = jnp.sqrt(shares) * jnp.hypot(self.deviations, self.means - ending * level)
-        spread = jnp.maximum(jnp.hypot(*errors), 1e-3 * jnp.abs(level))
+        total = jnp.sum(self.shares * ending)
+        level = jnp.sum(self.shares / total * self.means)
+        errors = jnp.sqrt(self.shares) * jnp.hypot(self.deviations, self.means - ending * level)
+        spread = jnp.maximum(jnp.hypot(*errors) / jnp.sqrt(total), 1e-3 * jnp.abs(level))
         return level, jnp.where(spread > 0, spread, 1)
 
     def limits(self, gamma: float) -> tuple[Array, Array]:

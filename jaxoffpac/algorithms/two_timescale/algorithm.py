@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxoffpac.algorithms.base import Algorithm, Info, number, static, step_or_schedule
+from jaxoffpac.algorithms.base import Algorithm, Info, is_traced, number, static, step_or_schedule
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Values
 from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored
@@ -99,7 +99,7 @@ class TwoTimescale(Algorithm):
 
     def check(self) -> None:
         super().check()
-        if not 0 < self.nu < self.sigma < 1:
+        if not (is_traced(self.nu) or is_traced(self.sigma) or 0 < self.nu < self.sigma < 1):
             warnings.warn("Some runs lie outside the theory's 0 < nu < sigma < 1.", stacklevel=1)
 
     def prepare(self, problem: FiniteMDP | Environment) -> Source:
