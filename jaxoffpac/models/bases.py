@@ -33,7 +33,9 @@ class RandomFourier:
         rng, size = np.random.default_rng(self.seed), len(inputs)
         frequencies = rng.normal(0, 1 / (self.bandwidth * size**0.5), (size, self.count))
         phases = rng.uniform(0, 2 * np.pi, self.count)
-        return (2 / self.count) ** 0.5 * jnp.cos(inputs @ frequencies + phases)
+        # An angle of 20 radians is wrong by a tenth of one in bfloat16, which is a TPU's default.
+        angles = jnp.dot(inputs, frequencies, precision="highest") + phases
+        return (2 / self.count) ** 0.5 * jnp.cos(angles)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,6 +42,8 @@ Vectors = TypeVar("Vectors", Array, np.ndarray)
 MAX_ONE_HOT = 2_000
 # Where the logged policy ignores the state, cloning it would silence plain ReLUs for good.
 LEAK = 0.1
+# A TD error is a small difference of large values, and a saved policy has to act as it was valued.
+PRECISION = "highest"
 
 
 class MLP(nn.Module):
@@ -58,8 +60,8 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         for width in self.hidden:
-            inputs = nn.Dense(width, bias_init=nn.initializers.normal(0.3))(inputs)
-            inputs = nn.leaky_relu(inputs, LEAK)
+            layer = nn.Dense(width, precision=PRECISION, bias_init=nn.initializers.normal(0.3))
+            inputs = nn.leaky_relu(layer(inputs), LEAK)
         return inputs
 
 
@@ -103,7 +105,7 @@ class StateNetwork(struct.PyTreeNode):
 
     def apply(self, params: Any, encoded: Array) -> Array:
         hidden = jnp.asarray(self.body.apply(params["body"], encoded))
-        return hidden.ravel() @ params["kernel"] + params["bias"]
+        return jnp.dot(hidden.ravel(), params["kernel"], precision=PRECISION) + params["bias"]
 
     def ascend(self, params: optax.Params, encoded: Array, direction: Array) -> optax.Params:
         pull = jax.vjp(lambda params: self.apply(params, encoded), params)[1]
@@ -129,7 +131,7 @@ class StateFourier(StateNetwork):
         return self.body.features(self.scaling(observation))
 
     def apply(self, params: Any, encoded: Array) -> Array:
-        return encoded @ params["kernel"] + params["bias"]
+        return jnp.dot(encoded, params["kernel"], precision=PRECISION) + params["bias"]
 
 
 class StateTiles(struct.PyTreeNode):

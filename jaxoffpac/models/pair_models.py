@@ -148,7 +148,8 @@ class Linear(struct.PyTreeNode):
 
         plain = covariance(self.weights)
         ridge = RANK_TOLERANCE * jnp.trace(plain) * jnp.eye(len(plain))
-        return plain @ invert_positive(covariance(self.weights * density) + ridge) @ vector
+        inverse = invert_positive(covariance(self.weights * density) + ridge)
+        return jnp.dot(jnp.dot(plain, inverse, precision="highest"), vector, precision="highest")
 
     def stretch(self) -> Array:
         return jnp.asarray(self.longest)

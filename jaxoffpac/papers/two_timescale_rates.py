@@ -71,7 +71,8 @@ def _critic_errors(problem: FiniteMDP, _: TwoTimescale, state: Any, source: Any)
     if features is None:
         target = average_reward.state_values(problem, probs)
     else:
-        target = features @ average_reward.linear_critic(problem, probs, features)
+        weights = average_reward.linear_critic(problem, probs, features)
+        target = jnp.dot(features, weights, precision="highest")
     return {
         # The variance over states leaves out the constant, which no update determines.
         "critic_error": jnp.var(source.critic.tabulate(state.critic)[:, 0] - target),
