@@ -23,7 +23,8 @@ from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
-from jaxoffpac.sweeps import Interrupted, sweep, use_all_cores
+from jaxoffpac.sweeps import Interrupted, sweep, use_all_cores, use_deterministic_ops
+from jaxoffpac.sweeps.accelerator import check_accelerator
 from jaxoffpac.sweeps.result import SweepResult
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "Transitions",
     "TwoTimescale",
     "average_reward",
+    "check_accelerator",
     "check_assumptions",
     "collect",
     "compare",
@@ -59,4 +61,5 @@ __all__ = [
     "static",
     "sweep",
     "use_all_cores",
+    "use_deterministic_ops",
 ]

@@ -12,10 +12,12 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 INSTALL = runpy.run_path(str(FOLDER / "write_install_cells.py"))
-# Compile as conftest.py does, and forget the notebook before.
+# Compile as conftest.py does, check an accelerator by one sweep, and forget the notebook before.
 PRELUDE = """
 from jaxoffpac.backend import fusion
+from jaxoffpac.sweeps import accelerator
 fusion.COMPILE_FAST.update(fusion.RUN_ONCE)
+accelerator.TRIALS = {"Two time-scale": accelerator.TRIALS["Two time-scale"]}
 %reset -f
 """
 

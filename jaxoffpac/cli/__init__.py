@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
+from jaxoffpac.cli import cache
 from jaxoffpac.errors import InputError
 
 COMMANDS = {
@@ -18,6 +19,7 @@ COMMANDS = {
     "compare": "Value several policies on one log, with paired intervals.",
     "predict": "Apply a saved policy to the rows of a table.",
     "reproduce": "Test one of the papers' claims, and draw the result.",
+    "accelerator": "Check a GPU or TPU against the CPU's results, and print its speed.",
 }
 INTERRUPTED = 130
 
@@ -31,7 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_: _show_warning(str(message))
+            if name in COMMANDS:
+                cache.turn_on()
             load = _load_or_exit if arguments is None else _load
             load(name, flags)()
     except (InputError, OSError) as error:
@@ -40,6 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     return 0
+
+
+def _show_warning(message: str) -> None:
+    if not cache.absorbs(message):
+        print(f"Warning: {message}", file=sys.stderr)
 
 
 def _load_or_exit(name: str, flags: list[str]) -> Callable[[], None]:
@@ -56,7 +65,7 @@ def _load_or_exit(name: str, flags: list[str]) -> Callable[[], None]:
 def _load(name: str, flags: list[str]) -> Callable[[], None]:
     """The command, with its libraries imported."""
     if name in ("-h", "--help"):
-        lines = [f"  {command:10} {purpose}" for command, purpose in COMMANDS.items()]
+        lines = [f"  {command:12} {purpose}" for command, purpose in COMMANDS.items()]
         return lambda: print("usage: jaxoffpac COMMAND [--help] ...\n", *lines, sep="\n")
     if name == "--version":
         from importlib.metadata import version

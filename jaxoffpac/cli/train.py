@@ -92,6 +92,8 @@ class Sweep:
     """Gigabytes to use per device. Default: 60% of what is free."""
     distributed: bool = False
     """Join the other hosts of a Slurm job or a TPU pod."""
+    deterministic: bool = False
+    """Make a GPU repeat its results exactly, at a cost in speed."""
 
 
 def runner(flags: list[str]) -> Callable[..., None]:
@@ -135,6 +137,8 @@ def _with_flags(kind: type[Algorithm]) -> type[Algorithm]:
 
 
 def train(options: Sweep, algorithms: dict[str, Algorithm]) -> None:
+    if options.deterministic:
+        devices.use_deterministic_ops()
     # A program that calls `main` may have set up its devices already.
     with contextlib.suppress(InputError):
         use_all_cores()

@@ -1,5 +1,6 @@
 """Moving runs between the host and the devices, on one machine or several."""
 
+import os
 from collections.abc import Callable
 from typing import TypeGuard, TypeVar
 
@@ -17,6 +18,8 @@ from jaxoffpac.sweeps.loop import RUN_AXIS
 
 # The rest is for the compiler, the results and everything else on the machine.
 USABLE_MEMORY_SHARE = 0.6
+# It also turns off the timing of candidate kernels, which may pick others in each process.
+DETERMINISTIC_FLAG = "--xla_gpu_deterministic_ops=true"
 
 T = TypeVar("T")
 
@@ -28,10 +31,27 @@ def use_all_cores() -> None:
     try:
         jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError as error:
-        raise InputError(
-            "JAX has already set up its devices. Call use_all_cores() first, right after the "
-            "imports; in a notebook, restart the kernel."
-        ) from error
+        raise _too_late("use_all_cores") from error
+
+
+def use_deterministic_ops() -> None:
+    """Make a GPU repeat its results exactly, at a cost in speed. Call it before JAX computes."""
+    # JAX has no public way to ask, and XLA reads its flags only once.
+    from jax._src.xla_bridge import backends_are_initialized
+
+    if DETERMINISTIC_FLAG in (flags := os.environ.get("XLA_FLAGS", "")).split():
+        return
+    if not backends_are_initialized():
+        os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC_FLAG}".strip()
+    elif jax.default_backend() == "gpu":
+        raise _too_late("use_deterministic_ops")
+
+
+def _too_late(function: str) -> InputError:
+    return InputError(
+        f"JAX has already set up its devices. Call {function}() first, right after the imports; "
+        "in a notebook, restart the kernel."
+    )
 
 
 def mesh_for(runs: int) -> Mesh:

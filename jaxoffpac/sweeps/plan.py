@@ -41,7 +41,7 @@ def make_plan(
 ) -> Plan:
     """Lay out `runs` runs within `memory` bytes per device. A checkpoint fixes the `group`."""
     mesh = devices.mesh_for(runs)
-    cpu = mesh.devices.flat[0].platform == "cpu"
+    cpu = jax.default_backend() == "cpu"
     memory = devices.usable_memory(mesh) if memory is None else memory
     state = max(job.algorithm.state_bytes(job.source), 1)
     scratch = max(job.algorithm.scratch_bytes(job.source), 1)

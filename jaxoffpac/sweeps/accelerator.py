@@ -1,0 +1,170 @@
+"""Checking that JAX's devices give a CPU's results, and how fast.
+
+The reference comes from a second process that sees only the CPU, since a process takes the same
+hardware's branches in all its programs.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxoffpac import checks, npz
+from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.algorithms.two_timescale import TwoTimescale
+from jaxoffpac.errors import InputError
+from jaxoffpac.models.bases import RandomFourier
+from jaxoffpac.models.networks import MLP
+from jaxoffpac.problems import garnet, random_features
+from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.sweeps.devices import use_all_cores
+from jaxoffpac.sweeps.plan import MAX_BLOCK
+from jaxoffpac.sweeps.sweep import sweep
+
+# Any multiple of the longest block runs in the same program.
+STEPS, COMPARED_SEEDS = MAX_BLOCK, 16
+CPU_SEEDS, ACCELERATOR_SEEDS = 256, 8_192
+# Between what another order of summation changes, and what products in bfloat16 do.
+TOLERANCE = 1e-4
+BATCH = 64
+ROLES = "q", "ratio", "grad_q", "grad_ratio"
+
+
+class Trial(NamedTuple):
+    algorithm: Algorithm
+    problem: Callable[[], FiniteMDP]
+    transitions: int
+    """In one step of one run."""
+
+
+def _tables() -> FiniteMDP:
+    return garnet(64, 4, 4)
+
+
+def _features() -> FiniteMDP:
+    return random_features(_tables(), 8, (*ROLES, "state"))
+
+
+TRIALS = {
+    "Two time-scale": Trial(TwoTimescale(), _features, 1),
+    "DR-Off-PAC, tables": Trial(DROffPAC(batch_size=BATCH), _tables, BATCH),
+    "DR-Off-PAC, linear": Trial(DROffPAC(batch_size=BATCH), _features, BATCH),
+    "Two time-scale, networks": Trial(
+        TwoTimescale(policy=MLP((32,)), critic=RandomFourier(32)), _features, 1
+    ),
+}
+
+
+class Row(NamedTuple):
+    difference: float
+    """From the CPU, as a share of what the seed has learned, for the median seed."""
+    speed: float
+    """Transitions a second."""
+    cpu_speed: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference <= TOLERANCE
+
+
+@dataclass(frozen=True, repr=False)
+class AcceleratorCheck:
+    devices: str
+    seeds: int
+    rows: dict[str, Row]
+
+    @property
+    def agrees(self) -> bool:
+        return all(row.agrees for row in self.rows.values())
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.devices}; {self.seeds:,} seeds here and {CPU_SEEDS} on the CPU.",
+            f"{'':26}{'difference':>10}{'':10}{'transitions/s':>13}{'on the CPU':>12}",
+        ]
+        for name, row in self.rows.items():
+            verdict = "agrees" if row.agrees else "DIFFERS"
+            speeds = f"{row.speed:13.2e}{row.cpu_speed:12.2e}"
+            lines.append(f"{name:26}{row.difference:10.1e}  {verdict:8}{speeds}")
+        return "\n".join(lines)
+
+
+def check_accelerator(seeds: int | None = None, seconds: float = 1.0) -> AcceleratorCheck:
+    """Run short sweeps on JAX's devices and on the CPU, compare their policies, and time them.
+
+    Args:
+        seeds: How many run on the devices. By default 8,192 on each accelerator.
+        seconds: The least time for which each sweep is timed.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    if seeds is None:
+        seeds = CPU_SEEDS if on_cpu else ACCELERATOR_SEEDS * jax.device_count()
+    if not checks.is_count(seeds):
+        raise InputError(f"seeds is {seeds!r}; expected a whole number from 1 upwards.")
+    seconds = checks.non_negative("seconds", checks.numbers("seconds", seconds, ())).item()
+    reference, rows = _on_the_cpu(seconds), {}
+    for name, trial in TRIALS.items():
+        learned, speed = _measure(trial, seeds, seconds)
+        difference = _difference(learned, reference[name][: len(learned)])
+        rows[name] = Row(difference, speed, float(reference[f"speed of {name}"]))
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}"
+    note = "JAX found no accelerator, so the CPU is compared with itself: " * on_cpu
+    return AcceleratorCheck(note + devices, seeds, rows)
+
+
+def _difference(learned: np.ndarray, reference: np.ndarray) -> float:
+    """The median leaves out the few seeds in which rounding has changed a sampled action."""
+    errors = np.linalg.norm(learned - reference, axis=1) / np.linalg.norm(reference, axis=1)
+    return float(np.median(errors)) if np.isfinite(errors).all() else math.inf
+
+
+def _measure(trial: Trial, seeds: int, seconds: float) -> tuple[np.ndarray, float]:
+    """How far the first seeds' policies moved from uniform, and the transitions a second."""
+    problem, quietly = trial.problem(), partial(sweep, evaluate=False, progress=False)
+
+    def run(steps: int) -> tuple[np.ndarray, float]:
+        began = time.perf_counter()
+        result = quietly(trial.algorithm, problem, seeds=seeds, steps=steps, record_every=steps)
+        return np.asarray(result.policy)[:COMPARED_SEEDS], time.perf_counter() - began
+
+    policies, steps, extra = run(STEPS)[0], STEPS, 0.0
+    # The difference of two compiled runs leaves out what a sweep does before and after its steps.
+    shortest = run(STEPS)[1]
+    while extra <= seconds:
+        steps *= 4
+        extra = run(steps)[1] - shortest
+    learned = policies.reshape(len(policies), -1) - 1 / problem.shape[1]
+    return learned, seeds * (steps - STEPS) * trial.transitions / extra
+
+
+def _on_the_cpu(seconds: float) -> dict[str, np.ndarray]:
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": str(jax.config.read("jax_enable_x64"))}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "reference.npz")
+        script = f"import sys, {__name__} as own; own.write_reference(*sys.argv[1:])"
+        settings["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, "-P", "-c", script, file, str(seconds), *TRIALS]
+        ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        if ended.returncode:
+            raise RuntimeError(f"The run on the CPU failed:\n{ended.stderr}")
+        return npz.read_arrays(file)
+
+
+def write_reference(file: str, seconds: str, *names: str) -> None:
+    """What the second process does."""
+    use_all_cores()
+    found = {}
+    for name in names:
+        found[name], found[f"speed of {name}"] = _measure(TRIALS[name], CPU_SEEDS, float(seconds))
+    np.savez(file, **found)

@@ -1,0 +1,69 @@
+"""The check of a user's accelerator. Its notebook runs it whole, with the second process."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+import jaxoffpac as jo
+from jaxoffpac.backend.options import accepted
+from jaxoffpac.cli import main
+from jaxoffpac.sweeps import accelerator, devices
+
+NAME = "Two time-scale"
+
+
+@pytest.fixture(scope="module")
+def learned():
+    return accelerator._measure(accelerator.TRIALS[NAME], accelerator.CPU_SEEDS, 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "agrees"),
+    [
+        (lambda learned: learned * (1 + 1e-6), True),
+        (lambda learned: np.r_[-learned[:2], learned[2:]], True),
+        (lambda learned: learned * (1 + 2**-9), False),
+        (lambda learned: np.r_[np.nan * learned[:1], learned[1:]], False),
+    ],
+    ids=["rounding", "two seeds that drew other actions", "bfloat16", "one NaN"],
+)
+def test_the_command_fails_if_the_results_differ(spoil, agrees, learned, monkeypatch, capsys):
+    reference = {NAME: spoil(learned), f"speed of {NAME}": 1234.0}
+    monkeypatch.setattr(accelerator, "TRIALS", {NAME: accelerator.TRIALS[NAME]})
+    monkeypatch.setattr(accelerator, "_on_the_cpu", lambda _: reference)
+    if agrees:
+        assert main(["accelerator", "--seconds", "0"]) == 0
+    else:
+        with pytest.raises(SystemExit, match="1"):
+            main(["accelerator", "--seconds", "0"])
+    printed = capsys.readouterr().out
+    assert ("DIFFERS" in printed) != agrees
+    assert "no accelerator" in printed
+    assert "1.23e+03" in printed
+
+
+@pytest.mark.parametrize("wrong", [{"seeds": 0}, {"seconds": -1}, {"seconds": np.inf}])
+def test_a_bad_request_is_refused(wrong):
+    with pytest.raises(jo.InputError, match=next(iter(wrong))):
+        jo.check_accelerator(**wrong)
+
+
+def test_the_deterministic_flag_joins_the_users_own_once(monkeypatch):
+    name = devices.DETERMINISTIC_FLAG.removeprefix("--").removesuffix("=true")
+    assert accepted({name: True})
+    monkeypatch.setenv("XLA_FLAGS", "--mine")
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+    jo.use_deterministic_ops()
+    jo.use_deterministic_ops()
+    assert os.environ["XLA_FLAGS"] == f"--mine --{name}=true"
+
+
+def test_a_gpu_that_has_started_cannot_be_made_deterministic(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    jax.devices()
+    jo.use_deterministic_ops()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(jo.InputError, match=r"use_deterministic_ops\(\) first"):
+        jo.use_deterministic_ops()

@@ -1,0 +1,88 @@
+"""The compilation cache. Every test gives the command a home of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxoffpac.cli import cache
+
+# Each of JAX's compilations is a request to the cache, and reports its own duration.
+COUNTING = """
+import sys, jax
+from jaxoffpac.cli import main
+
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+code = main()
+hits = events.count("/jax/compilation_cache/cache_hits")
+print(hits, events.count("/jax/core/compile/backend_compile_duration") - hits)
+sys.exit(code)
+"""
+TRAIN = "train garnet:4,2,2 --algorithm two-timescale --seeds 1 --steps 40 --record-every 40"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """As for a user who has set nothing, and whose command has yet to import JAX."""
+    ours = cache.FOLDER, cache.SHORTEST, "XDG_CACHE_HOME"
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    monkeypatch.setattr(os, "environ", environment | {"HOME": str(tmp_path)})
+    monkeypatch.delitem(sys.modules, "jax")
+    return tmp_path
+
+
+def hits_and_compilations(home):
+    command = [sys.executable, "-c", COUNTING, *TRAIN.split()]
+    ended = subprocess.run(command, env=os.environ, cwd=home, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "cache" not in ended.stderr
+    return tuple(map(int, ended.stdout.split()[-2:]))
+
+
+def test_a_second_run_compiles_only_what_a_kill_cut_short(home):
+    hits, compiled = hits_and_compilations(home)
+    assert compiled >= 3
+    (entry,) = home.glob(".cache/jaxoffpac/jit_start-*")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert hits_and_compilations(home) == (hits + compiled - 1, 1)
+    assert cache._is_whole(entry)
+
+
+def test_the_folder_is_private_and_can_be_moved(home):
+    os.environ["XDG_CACHE_HOME"] = str(home / "moved")
+    cache.turn_on()
+    assert Path(os.environ[cache.FOLDER]) == home / "moved/jaxoffpac"
+    assert (home / "moved/jaxoffpac").stat().st_mode & 0o777 == 0o700
+    os.environ[cache.FOLDER] = "mine"
+    cache.turn_on()
+    assert os.environ[cache.FOLDER] == "mine"
+
+
+def test_it_can_be_turned_off(home):
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    cache.turn_on()
+    assert cache.FOLDER not in os.environ
+    assert not any(home.iterdir())
+
+
+def test_a_folder_that_cannot_be_made_is_no_error(home):
+    (home / ".cache").touch()
+    cache.turn_on()
+    assert cache.FOLDER not in os.environ
+    os.environ[cache.FOLDER] = str(home / ".cache/mine")
+    assert cache.absorbs("Error writing persistent compilation cache entry for 'jit_f': OSError")
+    assert not cache.absorbs("The rewards never vary.")
+
+
+def test_the_programs_unused_the_longest_make_room(home, monkeypatch):
+    (folder := home / ".cache/jaxoffpac").mkdir(parents=True)
+    for used, name in enumerate(["notes", "old-cache", "recent-cache", "new-cache"]):
+        (folder / name).write_bytes(b"12345")
+        os.utime(folder / name, (used, -used))
+    monkeypatch.setattr(cache, "MOST_BYTES", 10)
+    cache.turn_on()
+    assert {path.name for path in folder.iterdir()} == {"notes", "recent-cache", "new-cache"}
