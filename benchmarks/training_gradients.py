@@ -1,8 +1,8 @@
 """Gradients through training against finite differences, for every kind of algorithm.
 
 Each is taken in reverse mode: in the logarithms of the settings and of gamma, and along a random
-direction of the rewards and of the first policy's parameters. Names given as arguments choose
-cases, and then nothing is saved.
+direction of the rewards' scales and of the first policy's parameters. Names given as arguments
+choose cases, and then nothing is saved.
 """
 
 import dataclasses
@@ -99,7 +99,7 @@ def trained(name: str, steps: int) -> tuple[Callable, dict[str, float]]:
     def outcome(shifts: dict[str, jax.Array]) -> jax.Array:
         def rewarded(path: tuple, leaf: jax.Array) -> optax.Params:
             rewards = jax.tree_util.keystr(path).endswith(".rewards")
-            return nudged(leaf, shifts["rewards"]) if rewards else leaf
+            return leaf * nudged(np.ones_like(leaf), shifts["rewards"]) if rewards else leaf
 
         varied = algorithm.replace(**{name: given[name] * jnp.exp(shifts[name]) for name in given})
         own = jax.tree.map_with_path(rewarded, source)
@@ -115,8 +115,8 @@ def trained(name: str, steps: int) -> tuple[Callable, dict[str, float]]:
         learned = behaviour(source.policy, varied.output(state)).ravel()
         return jnp.sum(jnp.sin(learned + jnp.arange(learned.size)))
 
-    # Adam's first step is the gradient's sign, which jumps where a last layer is exactly 0.
-    start = 0.1 if getattr(algorithm, "policy", None) else 0.0
+    # Adam's first step is the gradient's sign. It jumps where a last layer or a penalty is 0.
+    start = 0.1 if getattr(algorithm, "policy", None) or "kl_penalty" in given else 0.0
     origin = dict.fromkeys([*given, "gamma", "rewards"], 0.0) | {"params": start}
     return jax.jit(jax.value_and_grad(outcome)), origin
 

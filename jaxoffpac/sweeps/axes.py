@@ -6,7 +6,7 @@ Within a cell, runs differ only in numbers and seeds, and so step together in on
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import contextmanager
 from typing import NamedTuple, Self, TypeVar
 
@@ -53,6 +53,8 @@ class Axes(NamedTuple):
 
     @classmethod
     def of(cls, algorithm: Algorithms, problem: object, evaluate: Evaluations, grid: Grid) -> Self:
+        if not hasattr(grid, "keys"):
+            raise InputError(f"grid is {grid!r:.60}; expected a dict from settings to values.")
         named = _algorithms(algorithm)
         algorithms = list(named.values())
         options: dict[str, dict] = {} if algorithms[0] is algorithm else {"algorithm": named}
@@ -130,8 +132,8 @@ def _problems(given: object, algorithms: list[Algorithm]) -> dict[Label, object]
             return _named("problem", given)
         case list() if not own or (given and all(map(_is_problem, given))):
             return _named("problem", dict(enumerate(given)))
-        case tuple() if not own:
-            return _named("problem", dict(enumerate(given)))
+        case tuple() | Iterator() | ValuesView() if not own:
+            return _named("problem", dict(enumerate(itertools.islice(given, MAX_CELLS + 1))))
     return {}
 
 

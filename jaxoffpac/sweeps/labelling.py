@@ -25,8 +25,9 @@ def labelled(axes: Mapping[str, ArrayLike], curves: Arrays, arrays: Arrays, warn
         return xr.DataArray(values, {name: coords[name] for name in names if name in axes}, names)
 
     def curve(name: str, values: np.ndarray | None) -> xr.DataArray:
-        own = (f"{name}_dim_{axis}" for axis in range(np.asarray(values).ndim - len(axes)))
-        return label(values, *axes, *own)
+        sizes = np.asarray(values).shape[len(axes) :]
+        own = {f"{name}_dim_{axis}": np.arange(size) for axis, size in enumerate(sizes)}
+        return label(values, *axes, *own).assign_coords(own)
 
     coords = {name: _coordinate(labels) for name, labels in axes.items()}
     *grid, seed, _ = axes

@@ -199,6 +199,10 @@ def _checked(origin: str, info: Info, run: Run) -> Info:
                 f"{origin} gives several numbers as '{name}', and not as one array. "
                 "Give each a name of its own."
             )
+        if name != str(name) or not (hasattr(value, "dtype") or is_numeric(value)):
+            raise InputError(
+                f"{origin} gives {value!r:.60} as {name!r}; expected numbers, named by a word."
+            )
         if name in ("seed", "step", *run.settings):
             raise InputError(f"{origin} gives '{name}', which names an axis. Choose another name.")
     return info

@@ -103,7 +103,7 @@ def sweep(
             case = case._replace(algorithm=upgrades.as_begun(case.algorithm, begun_in))
         with naming(case.labels):
             cells.append(Cell.prepare(case, design, further))
-    if axes.labels:
+    if axes.labels or measure:
         _check_curves(cells, axes)
 
     with checkpoints.held(Path(checkpoint)) if checkpoint else nullcontext():
@@ -120,7 +120,7 @@ def sweep(
 
 
 def _check_curves(cells: Sequence[Cell], axes: Axes) -> None:
-    """Trace each program, so that no cell fails once others have trained."""
+    """Trace each program, so that no cell or measure fails once something has compiled."""
     ranks: dict[str, int] = {}
     for cell in {cell.outline: cell for cell in cells}.values():
         with naming(cell.case.labels):

@@ -44,6 +44,14 @@ def test_a_padded_cell_is_its_own_sweep(result, name):
     assert_allclose(result.curves["row"].sel(step=40), result.policy.sel(state=0), rtol=1e-6)
 
 
+def test_each_entry_of_a_measured_array_gets_a_line(result):
+    lines = result.plot("row", pool=True).axes[0].lines
+    assert lines[1].get_label() == "=AC/DC, critic_step 0.1, row_dim_0 1"
+    assert_allclose(
+        lines[1].get_ydata(), result.curves["row"][0, :, 0, ..., 1].mean(axis=(0, 1)), 1e-5
+    )
+
+
 def test_a_refined_alias_table_draws_the_same():
     random = np.random.default_rng(0)
     rows = np.sort(np.r_[0:4, random.integers(4, size=9)])
@@ -198,7 +206,11 @@ DATA = PROBLEMS["dense"].transitions()
         (jo.ACE(), PROBLEMS, {"grid": {"optimizer": "sgd"}}, "expected a list of values"),
         (jo.ACE(), PROBLEMS, {"grid": {"optimizer": ["sgd", "sgd"]}}, "a value twice"),
         (jo.ACE(), PROBLEMS, {"grid": {"optimizer": [optax.sgd, 1]}}, "optimizer=1: optimizer is"),
+        (jo.ACE(), PROBLEMS, {"grid": ["optimizer"]}, "expected a dict from settings"),
+        (jo.ACE(), iter([PROBLEMS["dense"], DATA]), {}, "At problem=1: ACE"),
         (Climber(), PROBLEMS, {"measure": lambda *_: {"problem": 1}}, "names an axis"),
+        (Climber(), PROBLEMS["dense"], {"measure": lambda *_: {"a": "b"}}, "expected numbers"),
+        (Climber(), PROBLEMS["dense"], {"measure": lambda *_: {0: 1.0}}, "named by a word"),
         (jo.DROffPAC(critic_one="joint"), DATA, {"grid": {"estimator": ["I", "II"]}}, "='II': cr"),
     ],
 )
