@@ -35,7 +35,7 @@ def true_value(world: Customers, policy: Any) -> float:
 
 def trial(world: Customers) -> dict[str, Any]:
     case, began = world.case(0), time.process_time()
-    report = jo.improve(jo.read_log(case.frame, **case.layout), gamma=case.gamma)
+    report = jo.improve(jo.read_log(case.frame, **case.layout), gamma=case.gamma, holdout=0.3)
     seconds, value = time.process_time() - began, true_value(world, report.policy)
     possible = world.best_value() - case.logged
     constants = (

@@ -1,11 +1,14 @@
 """`jaxoffpac improve`."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
 from jaxoffpac.cli.reporting import destination, publish
+from jaxoffpac.errors import InputError
 from jaxoffpac.logs.improve import improve
 from jaxoffpac.logs.learners.choice import Name
 from jaxoffpac.logs.reading.assembly import read_log
@@ -19,21 +22,44 @@ def run(
     training: Training,
     gamma: float | None = None,
     learner: Name = "auto",
+    max_share: Annotated[tuple[str, ...], tyro.conf.arg(metavar="ACTION=SHARE ...")] = (),
     out: Path | None = None,
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False,
 ) -> None:
-    """Learn a better policy from a log, and test it on held-out episodes.
+    """Learn a better policy from a log, and test it on rows that training did not see.
 
     Args:
         log: A CSV, TSV, Parquet or HDF5 file, or a local Minari dataset.
         gamma: The discount, from 0 to 1. A one-step log needs none.
         learner: What fits the cross-fitted critics. By default, cross-validation chooses.
+        max_share: A budget for a one-step log, as in call=0.2: the largest share of the decisions
+            that each of these actions may take.
         out: The folder for the policy and reports. Default: a new one under runs/.
         overwrite: Replace earlier results in that folder.
     """
+    budget = _shares(max_share)
     with destination("improve", out, overwrite, log, layout.starts, layout.allowed) as out:
         data = read_log(log, **vars(layout))
         report = improve(
-            data, gamma=gamma, learner=learner, progress=sys.stderr.isatty(), **vars(training)
+            data,
+            gamma=gamma,
+            learner=learner,
+            max_share=budget,
+            progress=sys.stderr.isatty(),
+            **vars(training),
         )
         publish(report, out, overwrite)
+
+
+def _shares(words: Sequence[str]) -> dict[str, float]:
+    """From `call=0.2 email=0.5`, or `call 0.2 email 0.5`."""
+    joined = all("=" in word for word in words)
+    parts = [part for word in words for part in (word.rsplit("=", 1) if joined else [word])]
+    try:
+        shares = dict(zip(parts[::2], map(float, parts[1::2]), strict=True))
+    except ValueError as error:
+        given = " ".join(words)
+        raise InputError(f"--max-share is '{given}'; expected such as call=0.2.") from error
+    if 2 * len(shares) < len(parts):
+        raise InputError("--max-share names an action twice.")
+    return shares

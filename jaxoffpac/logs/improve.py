@@ -2,24 +2,42 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.choice import Wanted, check_learner
 from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.policies.choices import acting
 from jaxoffpac.logs.reading.assembly import as_log
-from jaxoffpac.logs.structure import FEW_STEPS, Decisions, discount_for, find_horizon, step_numbers
+from jaxoffpac.logs.structure import (
+    FEW_STEPS,
+    FOLDS,
+    Decisions,
+    discount_for,
+    find_horizon,
+    step_numbers,
+)
 from jaxoffpac.logs.summary import summarise
+from jaxoffpac.logs.training.budget import Budget
+from jaxoffpac.logs.training.budgeted import learn_within_budget
 from jaxoffpac.logs.training.networks import learn_network
+from jaxoffpac.logs.training.rules import learn_rules
 from jaxoffpac.logs.training.scored import learn_from_scores
 from jaxoffpac.logs.training.settings import ESTIMATING, Learned, Training
 from jaxoffpac.logs.training.tables import learn_table
-from jaxoffpac.logs.verdict.assessment import assess, untested
+from jaxoffpac.logs.training.tradeoffs import simplification, spending
+from jaxoffpac.logs.training.trials import CrossFitted, HeldOut, Trial
+from jaxoffpac.logs.verdict.assessment import explained, untested
 from jaxoffpac.logs.verdict.report import Report
 
 # Up to this many discounted steps per episode, a few rounds of given critics reach far enough.
 SHORT_REACH, FEW_ACTIONS = 12, 8
 MOST_SCORED_PAIRS = 50_000_000
+CROSS_FITTED = (
+    "The policy learned from every row. Its value is that of the same training on four fifths of "
+    "them, with each fifth in turn as the test."
+)
 
 
 def improve(
@@ -27,40 +45,63 @@ def improve(
     *,
     gamma: float | None = None,
     learner: Wanted = None,
+    max_share: Mapping[str, float] | Mapping[int, float] | None = None,
     progress: bool = False,
     **training: Any,
 ) -> Report:
-    """Learn a policy from part of a log with DR-Off-PAC, and evaluate it on the rest.
+    """Learn a policy from a log with DR-Off-PAC, and value it on rows that training did not see.
 
     Args:
         log: From `read_log`, or anything that it reads with the default column names.
         gamma: The discount, from 0 to 1. A one-step log needs none.
         learner: What fits the cross-fitted critics: "table", "linear", "trees", "network" or a
             scikit-learn estimator. By default, cross-validation chooses.
+        max_share: A budget for a one-step log: from actions to the largest share of the decisions
+            that each may take.
         progress: Show a progress bar on standard error.
-        training: Settings, as the command line's flags: `min_count=30`, `kl_penalty=0.1`,
-            `all_data=True`.
+        training: Settings, as the command line's flags: `rules=2`, `cross_fit=True`,
+            `min_count=30`.
 
     Returns:
         A report whose `policy` is the learned one and whose `save` writes both.
     """
-    from jaxoffpac.logs.policies.choices import acting
-
     settings, log = Training.of(training), as_log(log)
+    settings = settings.for_log(log)
     name, gamma, horizon = check_learner(learner, log), discount_for(log, gamma), find_horizon(log)
-    columns = log.schema.states.columns
-    if len(columns) > 1 and (taken := {"action", "probability"} & set(columns)):
-        raise InputError(f"policy.csv needs the name '{taken.pop()}'. Rename that state column.")
-    held_out, seen = (log, log) if settings.all_data else log.split(settings.holdout, settings.seed)
-    learned = _learn(log, seen, gamma, horizon, learner, settings, progress)
+    budget = None if max_share is None or max_share == {} else Budget.of(log, max_share)
+    _check(log, settings, budget)
 
-    decisions = Decisions.of(held_out, gamma, horizon)
+    def learn(seen: Log) -> Learned:
+        if budget:
+            decisions = Decisions.of(seen, gamma, horizon)
+            return learn_within_budget(log, decisions, learner, settings, budget)
+        if not settings.rules:
+            return _learn(log, seen, gamma, horizon, learner, settings, progress)
+        is_direct = horizon == 1 or gamma == 0
+        full = None if is_direct else _learn(log, seen, gamma, horizon, learner, settings, progress)
+        return learn_rules(Decisions.of(seen, gamma, horizon), learner, settings, full)
+
+    tested, seen = log, log
+    if settings.holdout and not settings.all_data:
+        tested, seen = log.split(settings.holdout, settings.seed)
+    learned = learn(seen)
+    decisions, trial, sections = Decisions.of(tested, gamma, horizon), None, []
     choices = acting(learned.policy, decisions).choices
     if settings.all_data:
         report = untested(decisions, choices, learner, settings.critic_steps)
     else:
-        report = assess(log, decisions, choices, learner, settings.critic_steps)
+        crossing = settings.cross_fit
+        design = CrossFitted.of(decisions, learn) if crossing else HeldOut(decisions, learned)
+        trial = Trial(log, design, learner, settings.critic_steps)
+        appraisal = trial.appraisal(lambda each: each.policy)
+        report = explained(appraisal, decisions, choices)
+        if settings.rules and learned.alternatives:
+            sections.append(simplification(appraisal, trial))
+    if budget:
+        sections.append(spending(budget, learned, Decisions.of(log, gamma, horizon), trial))
+
     notes = [*report.log["assumptions"], *settings.notes(learned.used)]
+    notes += [CROSS_FITTED] * bool(settings.cross_fit)
     if log.schema.features and log.allowed is not None:
         notes.append("The policy does not use the features: only a table can keep to --allowed.")
     used = {"command": "improve", "gamma": gamma, "learner": name, **settings.only(*ESTIMATING)}
@@ -71,7 +112,27 @@ def improve(
         log=summarise(log, settings.min_count) | {"assumptions": notes},
         settings=used | learned.used,
         policy=learned.policy,
+        policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
+        sections=(*report.sections, *sections),
     )
+
+
+def _check(log: Log, settings: Training, budget: Budget | None) -> None:
+    """Refuse what training would find impossible."""
+    columns = log.schema.states.columns
+    if settings.rules:
+        if not log.schema.actions.texts:
+            raise InputError("--rules needs actions that are labels. Put the amounts into bands.")
+        if budget or log.allowed is not None:
+            other = "--max-share" if budget else "--allowed"
+            raise InputError(
+                f"Rules cannot keep to {other}, since each gives one action to all whom it "
+                f"describes. Leave out --rules or {other}."
+            )
+    elif len(columns) > 1 and (taken := {"action", "probability"} & set(columns)):
+        raise InputError(f"policy.csv needs the name '{taken.pop()}'. Rename that state column.")
+    if settings.cross_fit and (count := log.units.max() + 1) < FOLDS:
+        raise InputError(f"--cross-fit needs {FOLDS} {log.unit_kind}, and there are {count}.")
 
 
 def _learn(

@@ -174,9 +174,10 @@ class Log:
             raise InputError("The log has a single unit or transition, so none can be held out.")
         size = np.clip(round(share * count), 1, count - 1)
         chosen = (np.random.default_rng(seed).permutation(count) < size)[units]
-        return self._subset(chosen), self._subset(~chosen)
+        return self.subset(chosen), self.subset(~chosen)
 
-    def _subset(self, rows: np.ndarray) -> Self:
+    def subset(self, rows: np.ndarray) -> Self:
+        """The `rows` that a mask marks, which must be whole units."""
         optional = {name: getattr(self, name) for name in OPTIONAL_ROWS}
         return dataclasses.replace(
             self,

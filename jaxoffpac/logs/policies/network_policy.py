@@ -61,7 +61,8 @@ class NetworkPolicy(Policy):
             head = Gaussian(box[0], box[1], bounded=True)
         scaling = Scaling(*stated("scaling", "centre", "spread", size=size))
         network = ObservedPolicy.build(MLP(tuple(architecture.get("hidden", ()))), head, scaling)
-        network = network.replace(initial=traverse_util.path_aware_map(saved, network.initial))
+        blank = jax.device_get(network.initial)
+        network = network.replace(initial=traverse_util.path_aware_map(saved, blank))
         return cls(schema, network, tuple(codings), int(architecture.get("optional", 0)))
 
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
@@ -95,11 +96,15 @@ class NetworkPolicy(Policy):
             raise InputError("This policy's actions are labels: use act or probabilities.")
         return squashed(self._outputs(states), head.centre, head.scale)
 
-    def probabilities(self, observation: Observations) -> dict[str, float] | dict[str, np.ndarray]:
+    def probabilities(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, observation: Observations
+    ) -> dict[str, float] | dict[str, np.ndarray]:
         """Each discrete action's probability: a number for one observation, an array for many."""
         return super().probabilities(observation)
 
-    def act(self, observation: Observations, rng: np.random.Generator | None = None) -> Any:
+    def act(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, observation: Observations, rng: np.random.Generator | None = None
+    ) -> Any:
         """The action for one observation, (k,) or a dict, or for each of many, (N, k) or a frame.
 
         A discrete action is the likeliest, or is drawn with `rng`. It comes as its label: a whole
@@ -175,9 +180,9 @@ class NetworkPolicy(Policy):
                 inputs = one_hot(states.discrete(), len(self.schema.states))
             else:
                 inputs = encoded(self.codings, self._completed(states.features))
-            return mlp_outputs(self.network.initial, self.network.scaling(inputs))
+            return mlp_outputs(params, self.network.scaling(inputs))
 
-        rows = np.arange(len(states))
+        rows, params = np.arange(len(states)), jax.device_get(self.network.initial)
         return np.vstack([outputs(states[rows[at : at + CHUNK]]) for at in rows[::CHUNK]])
 
 

@@ -13,6 +13,7 @@ from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.structure import FOLDS
 from jaxoffpac.logs.training.ascent import Scored, ascend
+from jaxoffpac.logs.training.budget import Budget
 from jaxoffpac.logs.training.gains import Scores
 from jaxoffpac.logs.training.settings import Training
 from jaxoffpac.logs.training.support import round_up
@@ -37,13 +38,14 @@ class Fit(NamedTuple):
     """Fitted to all the rows. A table is left to `learn_table`."""
 
 
-def simplest_best(fits: Sequence[Fit], units: np.ndarray) -> Fit:
+def simplest_best(fits: Sequence[Fit], units: np.ndarray, strictness: float = 1.0) -> Fit:
     """The first that the best is not clearly ahead of."""
     best = max(fits, key=lambda fit: fit.worth.sum())
 
     def is_close(fit: Fit) -> bool:
         lead, margin = best.worth - fit.worth, CONSTANT_MARGIN if fit.kind == "constant" else MARGIN
-        return lead.sum() <= margin * np.linalg.norm(np.bincount(units, lead - lead.mean()))
+        error = np.linalg.norm(np.bincount(units, lead - lead.mean()))
+        return lead.sum() <= strictness * margin * error
 
     return next(filter(is_close, fits))
 
@@ -69,43 +71,56 @@ def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> Fit
 
 
 def network_fits(
-    inputs: np.ndarray, scaling: Scaling, scores: Scores, settings: Training, constant_only: bool
+    inputs: np.ndarray,
+    scaling: Scaling,
+    scores: Scores,
+    settings: Training,
+    constant_only: bool,
+    budget: Budget | None = None,
 ) -> Iterator[Fit]:
-    """The constant policy, linear ones and networks. The settings must be complete."""
+    """The constant policy, linear ones and networks. The settings must be complete.
+
+    They are judged within any `budget`, and returned without its prices.
+    """
     inputs, penalty = scaling(inputs).astype(np.float32), settings.kl_penalty or 0.0
     gains = scores.gains + penalty * scores.log_behaviour
     gains -= gains.mean(1, keepdims=True)
-    entropy = max(SMOOTHING * gains.std(), penalty) or 1.0
+    entropy = max(SMOOTHING * (gains - bool(budget) * gains.mean(0)).std(), penalty) or 1.0
     sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
     size, head = len(inputs), Categorical(gains.shape[1])
 
+    everyone = np.zeros(size, int)
+    means = [scores._replace(gains=gains).means(everyone, 1, fold)[0] for fold in range(FOLDS + 1)]
+    # A budget needs the rows in order of an action's lead, which a saturated softmax cannot learn.
+    # So the ascent leaves out the actions' overall leads.
+    overall = np.array(means) * bool(budget)
+
     def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> Fit:
         """From the parameters without each fold, and last those from all rows."""
+        runs = [r | {"bias": r["bias"] + o / entropy} for r, o in zip(runs, overall, strict=True)]
         runs = [each | {n: sharpening * each[n] for n in ("kernel", "bias")} for each in runs]
         worth = np.zeros(size)
         for fold in np.unique(scores.folds):
             held = scores.folds == fold
-            probs = special.softmax(mlp_outputs(runs[fold], inputs[held]), 1)
+            logits = mlp_outputs(runs[fold], inputs[held])
+            probs = budget.probs(logits) if budget else special.softmax(logits, 1)
             worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
         if not np.isfinite(worth).all():
             raise InputError("Training diverged. Lower --actor-step.")
         return Fit(kind, scores.shares * worth, policy.replace(initial=runs[-1]))
 
-    linear, everyone = ObservedPolicy.build(MLP(()), head, scaling), np.zeros(size, int)
-    means = (scores._replace(gains=gains).means(everyone, 1, fold)[0] for fold in range(FOLDS + 1))
-    yield fit(
-        "constant", linear, [jax.device_get(linear.initial) | {"bias": m / entropy} for m in means]
-    )
+    linear = ObservedPolicy.build(MLP(()), head, scaling)
+    blank = jax.device_get(linear.initial)
+    yield fit("constant", linear, [blank | {"bias": m / entropy} for m in means - overall])
     if constant_only:
         return
 
     def padded(array: np.ndarray) -> np.ndarray:
         return np.resize(array, (round_up(size), *array.shape[1:]))
 
-    rows = Scored(
-        padded(inputs), padded(gains / entropy), padded(scores.shares), padded(scores.folds), size
-    )
-    error = np.std(gains / entropy) / (head.outputs * size) ** 0.5
+    leads = (gains - overall[-1]) / entropy
+    rows = Scored(padded(inputs), padded(leads), padded(scores.shares), padded(scores.folds), size)
+    error = np.std(leads) / (head.outputs * size) ** 0.5
     classes = [("linear", linear, LINEAR_PENALTIES)]
     if settings.hidden:
         classes.append(

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 from scipy import special
 
@@ -32,13 +33,9 @@ def learn_from_scores(
     progress: bool,
 ) -> Learned:
     """Fit the critics to the logging policy, and then to each better one in turn."""
-    log = decisions.log
-    networks = log.allowed is None and bool(log.schema.features)
-    if networks and len(log) > MOST_ROWS:
-        log = log.split(MOST_ROWS / len(log), settings.seed)[0]
-        decisions = Decisions.of(log, decisions.gamma, decisions.horizon)
-    steps = int(np.clip(len(log) // ROWS_PER_STEP, *STEPS))
-    ascent = settings.completed(kl_penalty=0.0, steps=steps, actor_step=ACTOR_STEP)
+    networks = whole.allowed is None and bool(whole.schema.features)
+    decisions = thinned(decisions, settings.seed) if networks else decisions
+    log, ascent = decisions.log, for_ascent(settings, len(decisions))
     choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
     learner, view = choose_learner(wanted, decisions, choices, settings.critic_steps), View.of(log)
 
@@ -59,7 +56,7 @@ def learn_from_scores(
     for _ in range(min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0):
         if network := fit.network:
             inputs = network.scaling(view.inputs(decisions.places))
-            table = special.softmax(mlp_outputs(network.initial, inputs), 1)
+            table = special.softmax(mlp_outputs(jax.device_get(network.initial), inputs), 1)
             index = np.arange(len(table))
         else:
             table = classes.greedy_table(
@@ -83,6 +80,19 @@ def learn_from_scores(
     ended = np.ones(len(log), bool)
     log = dataclasses.replace(log, rewards=rewards, terminated=ended, propensities=None)
     return learn_table(whole, log, decisions.gamma, settings, progress)._replace(kind=fit.kind)
+
+
+def thinned(decisions: Decisions, seed: int) -> Decisions:
+    """As many of the units as a policy on features has use for."""
+    if len(decisions) <= MOST_ROWS:
+        return decisions
+    log = decisions.log.split(MOST_ROWS / len(decisions), seed)[0]
+    return Decisions.of(log, decisions.gamma, decisions.horizon)
+
+
+def for_ascent(settings: Training, rows: int) -> Training:
+    steps = int(np.clip(rows // ROWS_PER_STEP, *STEPS))
+    return settings.completed(kl_penalty=0.0, steps=steps, actor_step=ACTOR_STEP)
 
 
 def _values(log: Log, scores: Scores, fit: classes.Fit) -> np.ndarray:

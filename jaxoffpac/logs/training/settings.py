@@ -9,20 +9,26 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac.assembly import ESTIMATORS
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.structure import FOLDS
 from jaxoffpac.logs.summary import MIN_COUNT
 from jaxoffpac.logs.verdict.report import Setting
 from jaxoffpac.models.networks import MLP
 
-ESTIMATING = "holdout", "all_data", "critic_steps", "seed"
+ESTIMATING = "holdout", "all_data", "cross_fit", "critic_steps", "seed"
+HOLDOUT, DEEPEST_RULES = 0.3, 8
+# Cross-fitting trains six times, which takes minutes on a larger log.
+MOST_ROWS_CROSS_FITTED = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
     """How `improve` learns and tests a policy."""
 
-    holdout: float = 0.3
-    """The share of units or episodes kept from training, to estimate the policy's value."""
+    holdout: float | None = None
+    """The share of units or episodes kept from training, to estimate the policy's value. Default:
+    0.3, unless the value is cross-fitted."""
     all_data: bool = False
     """Train on every episode, and so report no value."""
     min_count: int = MIN_COUNT
@@ -47,6 +53,11 @@ class Training:
     estimator: Literal["DR", "I", "II", "III"] = "DR"
     """The critics that training uses: all four; Q and the ratio (AC-DC); Q and its gradient; the
     ratio and its gradient. The report's estimate is doubly robust in each case."""
+    cross_fit: bool | None = None
+    """Train on every unit, and estimate the value from five more trainings that each leave a fifth
+    out. Default: on for up to 50,000 rows read with --one-step, unless --holdout is given."""
+    rules: int | None = None
+    """Learn a tree that asks at most so many questions of a row, and write it in words and SQL."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", MLP(self.hidden).hidden)
@@ -58,17 +69,22 @@ class Training:
             name, value = field.name, getattr(self, field.name)
             if name in ("hidden", "estimator") or (value is None and field.default is None):
                 continue
-            least = int(name in ("min_count", "steps", "critic_steps"))
+            least = int(name in ("min_count", "steps", "critic_steps", "rules"))
             if checks.numbers(name, np.array([value]), (1,))[0] < least:
                 raise InputError(f"{name} is {value}; it must be {least} or more.")
             if (least or name == "seed") and np.asarray(value).dtype.kind not in "iu":
                 raise InputError(f"{name} is {value}; it must be a whole number.")
             object.__setattr__(self, name, np.asarray(value).item())
-        if not 0 < self.holdout < 1:
+        if self.holdout is not None and not 0 < self.holdout < 1:
             raise InputError(
                 f"holdout is {self.holdout}; it must be between 0 and 1. To hold out nothing, "
-                "use --all-data."
+                "use --cross-fit or --all-data."
             )
+        if self.cross_fit and (self.all_data or self.holdout):
+            other = "--all-data" if self.all_data else "--holdout"
+            raise InputError(f"--cross-fit and {other} exclude each other. Leave out one of them.")
+        if (self.rules or 0) > DEEPEST_RULES:
+            raise InputError(f"rules is {self.rules}; it must be from 1 to {DEEPEST_RULES}.")
 
     @classmethod
     def of(cls, given: dict[str, Setting]) -> Self:
@@ -79,6 +95,12 @@ class Training:
                 "named in read_log."
             )
         return cls(**given)  # pyright: ignore
+
+    def for_log(self, log: Log) -> Self:
+        """With the way to test the policy settled."""
+        suits = log.one_step and len(log) <= MOST_ROWS_CROSS_FITTED and log.units.max() >= FOLDS
+        settled = self.completed(cross_fit=bool(suits and not (self.holdout or self.all_data)))
+        return settled if settled.cross_fit else settled.completed(holdout=HOLDOUT)
 
     def completed(self, **defaults: float) -> Self:
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
@@ -104,3 +126,5 @@ class Learned(NamedTuple):
     used: dict[str, Setting]
     """The settings that played a part."""
     warnings: tuple[str, ...] = ()
+    alternatives: tuple[Policy, ...] = ()
+    """What the report sets beside it: the policy that rules simplify, or those of other budgets."""

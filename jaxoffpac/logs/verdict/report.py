@@ -186,7 +186,7 @@ class Report:
         size = f"{found['effective_sample_size']:,.0f} of {found['rows']:,} rows"
         checks = [
             ("Uncovered share", f"{found['uncovered_share']:.1%} of the policy's decisions"),
-            ("Effective sample size", size + " held out" * (self.policy is not None)),
+            ("Effective sample size", size + " held out" * ("holdout" in self.settings)),
             ("Critics", found["critics"] + ", unconverged" * (not found["critics_converged"])),
         ]
         if kind := found.get("policy_class"):

@@ -152,7 +152,7 @@ def test_combined_actions_go_in_and_come_out_as_numbers(frame):
 
 
 def test_a_named_row_is_read_by_its_names(frame, log):
-    policy = jo.improve(log, learner="linear", hidden=(), seed=2**40).policy
+    policy = jo.improve(log, learner="linear", hidden=(), holdout=0.3, seed=2**40).policy
     for row in frame.iloc[0], frame.iloc[0][["age", "Plan"]], frame.iloc[0].to_dict():
         assert policy.act(row) == frame.advice[0]
 

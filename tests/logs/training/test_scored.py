@@ -17,7 +17,11 @@ from jaxoffpac.models.observed_policy import ObservedPolicy
 
 pytestmark = pytest.mark.optimised
 
-SIZE, FEATURES, QUICK = 3_000, ["x", "plan", "member"], {"hidden": (8,), "learner": "linear"}
+SIZE, FEATURES, QUICK = (
+    3_000,
+    ["x", "plan", "member"],
+    {"hidden": (8,), "learner": "linear", "holdout": 0.3},
+)
 
 
 def people(seed=0):

@@ -143,7 +143,7 @@ def _by_name(given: Mapping | Sequence | np.ndarray, names: Sequence[str]) -> Ma
         return dict(given)
     if (columns := getattr(given, "columns", None)) is not None:
         return {name: given[name] for name in columns}
-    if np.ndim(given) and len(given) and hasattr(given[0], "keys"):
+    if np.iterable(given) and len(given) and hasattr(given[0], "keys"):
         every = dict.fromkeys(name for row in given for name in row)
         return {name: [row.get(name) for row in given] for name in every or [""]}
     cells = np.array(given, None if hasattr(given, "dtype") else object, ndmin=1)

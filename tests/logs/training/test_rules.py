@@ -1,0 +1,119 @@
+"""Rules: the search against brute force, and `improve(rules=...)` against known effects."""
+
+import contextlib
+import itertools
+import sqlite3
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxoffpac as jo
+from jaxoffpac.cli import main
+from jaxoffpac.logs.codings import Column
+from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.training.tree_search import Search
+
+
+def brute_force(masks, gains, rows, depth, cost, fewest):
+    if rows.sum() < fewest:
+        return -np.inf
+    below = (
+        sum(brute_force(masks, gains, rows & side, depth - 1, cost, fewest) for side in (m, ~m))
+        for m in masks[: depth * len(masks)]
+    )
+    return max([gains[rows].sum(0).max(), *(each - cost for each in below)])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depth_two_is_the_best_of_all_trees(seed):
+    rng, cost, fewest = np.random.default_rng(seed), 3.0 * (seed % 2), 1 + seed
+    x, y, kind = rng.choice([-1.5, 0, 2, np.nan], 80), *rng.integers([[5], [4]], size=(2, 80))
+    labels, gains = Labels.of(["kind"], [(name,) for name in "abcd"]), rng.normal(size=(80, 3))
+    masks = [np.isnan(x)]
+    masks += [m for v in (x, y) for cut in set(v[v == v]) for m in (v <= cut, v > cut, v == cut)]
+    masks += [np.isin(kind, each) for n in (1, 2) for each in itertools.combinations(range(4), n)]
+    columns = Column("x", x), Column("y", 1.0 * y), Column("kind", kind, labels)
+    totals = []
+    for depth in 1, 2, 3:
+        tree = Search(cost, fewest).tree(columns, gains, depth)
+        earned = gains[np.arange(80), tree.actions(np.column_stack([x, y, kind]))].sum()
+        totals.append(earned - cost * len([*tree.questions()]))
+    best = [brute_force(masks, gains, np.ones(80, bool), depth, cost, fewest) for depth in (1, 2)]
+    # A rounder threshold may cost a little.
+    assert totals[:2] == pytest.approx(best, abs=0.15 * cost + 1e-9)
+    assert totals[2] >= totals[1] - 0.3 * cost - 1e-9
+
+
+def people(seed, size=2_000):
+    """The offer pays by a rule in which neither column says anything alone."""
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(
+        {
+            "Net income": np.where(rng.random(size) < 0.1, np.nan, rng.uniform(0, 100, size)),
+            "it's": rng.choice([*"abcdefg", "o'h"], size),
+            "noise": rng.normal(size=size),
+            "action": rng.choice(["don't", "offer"], size),
+        }
+    )
+    pays = (rows["Net income"] > 56) ^ rows["it's"].isin([*"aceg"])
+    effects = (rows.action == "offer") * np.where(pays, 1, -1)
+    return rows.assign(reward=effects + rng.normal(0, 0.5, size), pays=pays)
+
+
+def test_rules_go_from_a_file_to_sql_that_acts_alike(tmp_path, capsys):
+    people(0).to_csv(tmp_path / "log.csv", index=False)
+    flags = "--one-step --rules 2 --holdout 0.3 --learner linear --features net_income it's noise"
+    assert main(["improve", str(tmp_path / "log.csv"), *flags.split(), f"--out={tmp_path}/a"]) == 0
+    words = (tmp_path / "a" / "rules.txt").read_text()
+    assert words in capsys.readouterr().out
+    assert "noise" not in words
+    policy, fresh = jo.load_policy(tmp_path / "a"), people(1)
+    assert np.mean((policy.act(fresh) == "offer") == fresh.pays) > 0.98
+    fresh.loc[:9, "it's"] = ["new", None] * 5
+    query = f"SELECT {(tmp_path / 'a' / 'policy.sql').read_text()} FROM fresh"
+    with duckdb.connect() as duck, contextlib.closing(sqlite3.connect(":memory:")) as lite:
+        fresh.to_sql("fresh", lite)
+        for database in duck, lite:
+            assert [row[0] for row in database.execute(query).fetchall()] == [*policy.act(fresh)]
+
+
+def test_no_question_is_asked_where_one_action_is_best():
+    rows = people(0, 500)
+    rows["reward"] += 3 * (rows.action == "offer")
+    for layout in {}, {"state": "it's"}:
+        report = jo.improve(jo.read_log(rows, one_step=True, **layout), rules=3, holdout=0.3)
+        assert report.policy_in_words == "Always choose 'offer'."
+
+
+def test_over_several_steps_the_rules_look_ahead_and_their_cost_is_shown():
+    """Action 1 costs 0.5 and makes a member, in whom action 0 pays 3, and 2 more in odd bands."""
+    rng, size = np.random.default_rng(0), 3_000
+    rows = pd.DataFrame({"episode": np.arange(size) // 2, "action": rng.integers(2, size=size)})
+    rows["member"] = rows.groupby("episode").action.shift(fill_value=0)
+    rows["band"] = rng.integers(2, size=size)
+    paid = rows.member * np.where(rows.action == 0, 3, 5.5 * rows.band)
+    rows["reward"] = paid - 0.5 * rows.action + rng.normal(0, 0.3, size)
+    log = jo.read_log(rows, state=["member", "band"])
+    report = jo.improve(log, gamma=1, rules=1, learner="table", steps=1_000, actor_step=0.05)
+    found = report.to_dict()["simplification"]
+    # The best policy earns 3.5. With one question, a member in band 1 cannot be told apart.
+    assert report.policy_in_words == "If member is '0': choose '1'\nOtherwise: choose '0'"
+    assert report.value.low < 2.5 < report.value.high
+    assert 0 < found["cost"]["low"] < 1 < found["cost"]["high"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout", "cause"),
+    [
+        ({"rules": 0}, {}, "1 or more"),
+        ({"rules": 1.5}, {}, "whole number"),
+        ({"rules": 99}, {}, "from 1 to 8"),
+        ({"rules": 2, "max_share": {"offer": 0.2}}, {}, "cannot keep to --max-share"),
+        ({"rules": 2}, {"action": "noise", "continuous_actions": True}, "labels"),
+    ],
+)
+def test_impossible_rules_are_refused(settings, layout, cause):
+    with pytest.raises(jo.InputError, match=cause):
+        jo.improve(jo.read_log(people(0, 50), one_step=True, state="it's", **layout), **settings)
