@@ -52,8 +52,8 @@ class Sweep:
     problem: Annotated[
         tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="[PROBLEM ...]")
     ] = ("baird",)
-    """baird, boyan, aliased, garnet, access-control, riverswim, icu-sepsis, a Gymnasium id or an
-    .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For an online run,
+    """baird, boyan, aliased, garnet, grid, access-control, riverswim, icu-sepsis, a Gymnasium id or
+    an .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For an online run,
     gymnax:ID names a gymnax environment. Several problems give the result a `problem` axis."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
     """Give it together with --help to see its own settings. Several, as in dr-offpac,ac-dc, give

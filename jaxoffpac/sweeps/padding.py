@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import numpy as np
 
+from jaxoffpac.algorithms.dr_offpac.audit import Audit
 from jaxoffpac.algorithms.dr_offpac.streams import Sampler
 from jaxoffpac.backend.sampling import AliasTable
 from jaxoffpac.problems.simulator import Simulator
@@ -44,7 +45,7 @@ def padded(job: Job, like: Job) -> Job:
 
 def _lists_outcomes(part: object) -> bool:
     match part:
-        case Sampler() | Simulator() | Exact():
+        case Sampler() | Audit() | Simulator() | Exact():
             return True
     return False
 

@@ -24,6 +24,17 @@ def test_double_robustness_pays_where_q_is_misspecified():
     assert gap(jo.DROffPAC(estimator="I"), problem) > 0.2
 
 
+def test_the_grid_is_solved_with_two_poor_ratio_critics():
+    grid, quadratic = jo.problems.grid(seed=5), jo.problems.grid("quadratic").features.q
+    problem = grid.with_features(ratio=quadratic, grad_ratio=quadratic)
+    assert gap(jo.DROffPAC(), problem, steps=5_000, record_every=5_000) < 0.015
+
+
+def test_four_poor_critics_are_not_trusted():
+    with pytest.warns(UserWarning, match="Neither Q nor the ratio solves its equation"):
+        jo.sweep(jo.DROffPAC(), jo.problems.grid("quadratic"), seeds=1, steps=1_000, evaluate=False)
+
+
 def test_the_paper_preset_solves_baird():
     assert gap(jo.DROffPAC.paper(), jo.problems.baird(gamma=0.9)) < 0.02
 

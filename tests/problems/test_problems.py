@@ -102,3 +102,11 @@ def test_boyans_hats_interpolate_between_every_fourth_state():
 def test_transitions_refuse_identifiers_as_states():
     with pytest.raises(jo.InputError, match="past the limit"):
         jo.Transitions.from_arrays([10**9], [3], [0.0], [0], starts=[0])
+
+
+def test_the_grid_has_its_known_values_and_a_log_that_favours_the_goal():
+    grid = jo.problems.load("grid")
+    assert_allclose(jo.oracles.expected_return(grid, np.full(grid.shape, 0.25)), 22.75, atol=0.01)
+    assert_allclose(jo.oracles.optimal_return(grid), 95.44, atol=0.01)
+    assert grid.data.sum(1).argmax() == 99
+    assert jo.problems.load("grid:quadratic,3").features.q.shape == (100, 4, 24)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac import repairs, streams
 from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised, RandomIterate
+from jaxoffpac.algorithms.dr_offpac.audit import Audit
 from jaxoffpac.algorithms.dr_offpac.corrections import Forward
 from jaxoffpac.algorithms.dr_offpac.critic_one import Joint, Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, linear_critic
@@ -61,7 +62,8 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
     summary, policy = Summary.build(data, shares, weights), _softmax(settings, data, shares > 0)
     optimiser = LINEAR_OPTIMISER if settings.policy is None else NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)
-    return Source(stream, summary, data.gamma, policy, critics, **_chosen(settings, optimiser))
+    parts = _chosen(settings, optimiser) | {"audit": Audit.build(settings, data, critics)}
+    return Source(stream, summary, data.gamma, policy, critics, **parts)
 
 
 def observed_source(settings: Settings, data: Experience) -> Source:

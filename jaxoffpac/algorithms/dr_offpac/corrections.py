@@ -8,7 +8,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.algorithms.dr_offpac import estimators
-from jaxoffpac.algorithms.dr_offpac.critics import TableCritic
+from jaxoffpac.algorithms.dr_offpac.critics import complete
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
 from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene
 from jaxoffpac.algorithms.dr_offpac.solvers import Iterate
@@ -28,7 +28,7 @@ class Adjoint(struct.PyTreeNode):
         batch, critics, scene = scene.batch, scene.source.critics, scene._replace(ratio=ratio)
         ratio_fix = critics.grad_q.read(fits.grad_q, scene)
         q_fix = critics.grad_ratio.read(fits.grad_ratio, scene)
-        if all(isinstance(critic, TableCritic) for critic in (critics.ratio, critics.grad_q)):
+        if ratio is not None and complete(critics.grad_q):
             # The repaired ratio overshoots zero where visits die out, which reverses the gradient.
             ratio_fix = jax.tree.map(lambda fix, rho: jnp.maximum(fix, -rho), ratio_fix, ratio)
         tables = self._terms(Four(q, ratio, ratio_fix, q_fix), critics)

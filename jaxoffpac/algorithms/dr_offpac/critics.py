@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac import solvers
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
-from jaxoffpac.algorithms.dr_offpac.parts import Scene, Source, T
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Scene, Source, T
 from jaxoffpac.algorithms.dr_offpac.settings import Given, Settings
 from jaxoffpac.algorithms.dr_offpac.solvers import Iterate
 from jaxoffpac.backend.linalg import project
@@ -114,18 +114,23 @@ class TableCritic(LinearCritic):
         return solved._replace(params=solved.params + self.model.constant(rise))
 
 
+def complete(critic: Critic) -> bool:
+    """Whether it can take any value at each pair with data, and so cannot be misspecified."""
+    return isinstance(critic, LinearCritic) and critic.model.complete
+
+
 def linear_critic(
     role: str, features: np.ndarray | None, weights: np.ndarray, solver: str, whiten: bool
 ) -> LinearCritic:
     """Resolve `auto` to the fastest solver that cannot diverge on these features."""
     if features is None:
-        kind, model, size, complete = TableCritic, Table.build(weights, whiten), weights.size, True
+        kind, model, size, stable = TableCritic, Table.build(weights, whiten), weights.size, True
     else:
         kind, model = LinearCritic, Linear.build(features, weights, whiten)
         size = model.features.shape[-1]
-        complete = whiten and model.complete
+        stable = whiten and model.complete
     if solver == "auto":
-        solver = "td" if complete else "lstd" if size <= MAX_AUTO_LSTD_FEATURES else "gtd"
+        solver = "td" if stable else "lstd" if size <= MAX_AUTO_LSTD_FEATURES else "gtd"
     if solver == "lstd" and size > MAX_LSTD_FEATURES:
         raise InputError(
             f"solver 'lstd' takes at most {MAX_LSTD_FEATURES:,} features or pairs, and a "

@@ -131,6 +131,12 @@ class Actor(Protocol):
         ...
 
 
+class Auditor(Protocol):
+    def warnings(self, settings: Settings, state: State, source: "Source") -> dict[str, Array]:
+        """Sentences about the critics, each with whether it is true of this run."""
+        ...
+
+
 class Source(struct.PyTreeNode):
     stream: Stream
     summary: Summary
@@ -143,6 +149,7 @@ class Source(struct.PyTreeNode):
     actor: Actor
     origin: tuple[tuple[str, ...], Optimiser] = struct.field(pytree_node=False)
     """What the last three parts were made from, so that other algorithms can borrow this source."""
+    audit: Auditor | None = None
 
     @property
     def batch_size(self) -> int:

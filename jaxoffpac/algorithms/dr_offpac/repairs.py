@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
-from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, TableCritic
+from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, TableCritic, complete
 from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
 from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene
 
@@ -44,8 +44,8 @@ class Yielding(Adjoint):
         tables, and zero wherever eq. 19 is exact.
         """
         q, ratio, ratio_fix, q_fix = tables
-        complete = any(repair.model.complete for repair in _followers(critics).values())
-        if not complete or any(table is None for table in tables):
+        completed = any(map(complete, _followers(critics).values()))
+        if not completed or any(table is None for table in tables):
             return tables
         return Four(q + q_fix, ratio + ratio_fix, None, None)
 

@@ -105,6 +105,9 @@ class DROffPAC(Settings):
                 blown |= optax.tree.norm(fit.params) > DIVERGED_NORM * critic.longest(source, self)
         return blown
 
+    def warnings(self, state: State, source: Source) -> Info:
+        return source.audit.warnings(self, state, source) if source.audit else {}
+
     def amendment(self) -> str | None:
         mended = (self.estimator, self.mode) == ("DR", "adjoint")
         return "a linear correction gives way to the critic that it repairs" if mended else None
