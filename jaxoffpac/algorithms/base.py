@@ -85,11 +85,7 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         raise NotImplementedError
 
     def steps_in_lanes(self, source: Source) -> bool:
-        """Whether `step` also works on states, words and settings with a last axis of runs.
-
-        The loop then uses that instead of `vmap`, which keeps runs on the first axis, where a
-        CPU's vector units cannot work across them.
-        """
+        """Has no effect: the backend lays out the runs of any step. It remains for old callers."""
         return False
 
     def output(self, state: Any) -> optax.Params:

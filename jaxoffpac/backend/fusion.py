@@ -9,9 +9,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxoffpac.backend.options import Options, accepted
 
@@ -62,13 +59,3 @@ def jit_with(
 def stored(arrays: T) -> T:
     """`arrays`, computed once and written to memory."""
     return jax.lax.optimization_barrier(arrays) if jax.default_backend() == "cpu" else arrays
-
-
-def transposed(matrix: Array) -> Array:
-    """`matrix.T`, moved in memory, so that whatever reads it walks along its rows."""
-    by_rows = Layout(major_to_minor=(0, 1))
-
-    def moved(matrix: Array) -> Array:
-        return with_layout_constraint(with_layout_constraint(matrix, by_rows).T, by_rows)
-
-    return jax.lax.platform_dependent(matrix, cpu=moved, default=jnp.transpose)

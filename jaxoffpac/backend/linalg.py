@@ -55,9 +55,9 @@ def invert_positive(matrix: Array) -> Array:
     return jax.lax.fori_loop(0, len(matrix), eliminate, matrix)
 
 
-def project(params: T, radius: Array | float, lanes: int = 0) -> T:
-    """The nearest point in the ball of the given radius. The last `lanes` axes count runs."""
-    squares = sum(jnp.sum(x**2, tuple(range(x.ndim - lanes))) for x in jax.tree.leaves(params))
+def project(params: T, radius: Array | float) -> T:
+    """The nearest point in the ball of the given radius."""
+    squares = sum(jnp.sum(x**2) for x in jax.tree.leaves(params))
     # The inner `where` keeps the derivative finite at 0.
     outside = squares > radius * radius
     shrink = jnp.where(outside, radius * jax.lax.rsqrt(jnp.where(outside, squares, 1)), 1)

@@ -10,7 +10,6 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxoffpac.backend.fusion import transposed
 from jaxoffpac.backend.noise import uniform
 
 WORD = 2**32
@@ -19,7 +18,9 @@ MAX_UNROLLED_CHOICES = 8
 
 def take(table: ArrayLike, index: ArrayLike) -> Array:
     """`table[index]` for indices known to be in range, without the code that checks them."""
-    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    # Only one of an unsigned index's bounds needs a guard.
+    rows = jnp.asarray(table).at[jnp.asarray(index).astype(np.uint32)]
+    return rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def add_at(table: Array, index: ArrayLike, values: ArrayLike) -> Array:
@@ -27,15 +28,9 @@ def add_at(table: Array, index: ArrayLike, values: ArrayLike) -> Array:
     return table.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def row(table: ArrayLike, index: Array) -> Array:
-    """`table[index]` for one index, or as columns for a vector of them."""
-    rows = take(table, index)
-    return transposed(rows) if index.ndim else rows
-
-
-def choose(weights: Array, words: Array, axis: int = -1) -> Array:
-    """An index along an axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
-    weights = jnp.moveaxis(weights, axis, 0)
+def choose(weights: Array, words: Array) -> Array:
+    """An index along the last axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
+    weights = jnp.moveaxis(weights, -1, 0)
     # Unrolled, a short cumulative sum fuses with the rest of the draw.
     short = len(weights) <= MAX_UNROLLED_CHOICES
     totals = jnp.stack(list(itertools.accumulate(weights))) if short else jnp.cumsum(weights, 0)

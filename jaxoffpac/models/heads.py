@@ -36,10 +36,11 @@ class Categorical(struct.PyTreeNode):
         return choose(jax.nn.softmax(outputs), words[..., 0])
 
     def explore(self, outputs: Array, words: Array) -> tuple[Array, Array]:
-        """One action, and the gradient of its log-probability in `outputs`; runs may come last."""
-        probs = jax.nn.softmax(outputs, axis=0)
-        action = choose(probs, words[0], axis=0)
-        return action, (jax.lax.broadcasted_iota(jnp.int32, probs.shape, 0) == action[None]) - probs
+        """One action, and the gradient of its log-probability in `outputs`."""
+        # The draw needs no sum of 1, so it does not wait for the division.
+        weights = jnp.exp(outputs - jax.lax.stop_gradient(outputs.max()))
+        action = choose(weights, words[0])
+        return action, (jnp.arange(self.outputs) == action) - weights / weights.sum()
 
     def mode(self, outputs: Array) -> Array:
         return jnp.argmax(outputs, -1)

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.backend.fusion import stored
-from jaxoffpac.backend.sampling import add_at, row, take
+from jaxoffpac.backend.sampling import add_at, take
 from jaxoffpac.models.base import FiniteModel
 from jaxoffpac.models.networks import Architecture, StateLookup
 
@@ -36,10 +36,7 @@ class StateTable(struct.PyTreeNode):
 
 
 class StateLinear(struct.PyTreeNode):
-    """Each output is a weighted sum of the state's features.
-
-    `encode`, `apply` and `ascend` also work with a last axis of runs on all their arguments.
-    """
+    """Each output is a weighted sum of the state's features."""
 
     features: np.ndarray
     """(S, k)."""
@@ -54,7 +51,7 @@ class StateLinear(struct.PyTreeNode):
         return jnp.zeros((self.outputs, self.features.shape[1]))
 
     def encode(self, state: Array) -> Array:
-        return row(self.features, state)
+        return take(self.features, state)
 
     def apply(self, params: Array, features: Array) -> Array:
         return jnp.sum(params * features[None], 1)

@@ -1,8 +1,8 @@
 """The compiled loop that runs any algorithm, for many seeds and settings at once.
 
 A run is one seed under one combination of settings. Runs are sharded over the devices, and each
-device takes its share in tiles: `vmap` within a tile, one tile after another. On a CPU a tile is
-small enough to stay in cache for thousands of steps.
+device takes its share in tiles: the runs of a tile together, one tile after another. On a CPU a
+tile is small enough to stay in cache for thousands of steps.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,18 +15,17 @@ import optax
 from chex import ArrayTree
 from flax import struct
 from jax import Array
-from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm, Info
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
 from jaxoffpac.backend.noise import Clock, Noise, noise_at
+from jaxoffpac.backend.scans import scan_runs
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.policies import Softmax
 
 RUN_AXIS = "runs"
-WORDS_DRAWN_ALONE = 64
 
 T = TypeVar("T")
 Measure = Callable[..., Info]
@@ -106,7 +105,7 @@ class Layout(NamedTuple):
     tile: int
     """Runs that step together."""
     block: int
-    """Steps whose info is summed, and whose noise may be drawn, together."""
+    """Steps that one scan takes, and whose noise may be drawn together."""
     measure_together: bool
     """Whether a whole tile's evaluations fit in memory at once."""
 
@@ -145,18 +144,16 @@ def advance(
 ) -> Carry:
     """`blocks` blocks of steps, from step `clock`. Their number is data, so it compiles once."""
 
-    def advance_one(shared: tuple[Job, Clock, Array], run: Run, carry: Carry) -> Carry:
+    def advance_tile(shared: tuple[Job, Clock, Array], runs: Run, carry: Carry) -> Carry:
         job, clock, blocks = shared
-        own = job.of(run)
-        scan = _scan_in_lanes if own.algorithm.steps_in_lanes(own.source) else _scan
 
         def run_block(index: Array, carry: Carry) -> Carry:
             steps = clock.plus(index * layout.block + jnp.arange(layout.block))
-            return scan(job, steps, run, carry)
+            return _block(job, steps, runs, carry)
 
         return jax.lax.fori_loop(0, blocks, run_block, carry)
 
-    return _over_runs(layout.mesh, layout.tile, advance_one, (job, clock, blocks), runs, carry)
+    return _over_tiles(layout.mesh, layout.tile, advance_tile, (job, clock, blocks), runs, carry)
 
 
 @jit_with(COMPILE_FAST)
@@ -219,50 +216,43 @@ def _single_numbers(info: Info, run: Run) -> Info:
     return info
 
 
-def _scan(job: Job, steps: Clock, run: Run, carry: Carry) -> Carry:
-    """One block of steps."""
-    job = job.of(run)
-    size = job.algorithm.noise_size(job.source)
+def _block(job: Job, steps: Clock, runs: Run, carry: Carry) -> Carry:
+    """One block of steps, for a tile of runs."""
 
-    def step(block: tuple[ArrayTree, Info], noise: Noise) -> tuple[tuple[ArrayTree, Info], None]:
-        state, info = job.step(block[0], noise)
-        return (state, {name: block[1][name] + info[name] for name in info}), None
+    def draw(run: Run, steps: Clock) -> Noise:
+        own = job.of(run)
+        return noise_at(steps, run.seed, own.algorithm.noise_size(own.source))
 
-    # Summing each block apart, and the blocks by Kahan's method, keeps float32 from drifting.
-    fresh = carry.state, jax.tree.map(jnp.zeros_like, carry.totals)
-    # Noise drawn ahead has to be copied, which only pays if one step's is too little to vectorise.
-    if size < WORDS_DRAWN_ALONE:
-        block, _ = jax.lax.scan(step, fresh, noise_at(steps, run.seed, size))
-    else:
-        block, _ = jax.lax.scan(lambda b, at: step(b, noise_at(at, run.seed, size)), fresh, steps)
-    state, sums = block[0], jax.tree.map(jnp.subtract, block[1], carry.excess)
-    totals = jax.tree.map(jnp.add, carry.totals, sums)
-    excess = {name: (totals[name] - carry.totals[name]) - sums[name] for name in sums}
-    return Carry(state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()})
+    def step(run: Run, carry: Carry, noise: Noise) -> Carry:
+        state, info = job.of(run).step(carry.state, noise)
+        # Kahan's summation keeps float32 from drifting.
+        terms = {name: info[name] - carry.excess[name] for name in info}
+        totals = jax.tree.map(jnp.add, carry.totals, terms)
+        excess = {name: (totals[name] - carry.totals[name]) - terms[name] for name in terms}
+        return Carry(
+            state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()}
+        )
 
-
-_scan_in_lanes = custom_vmap(_scan)
-
-
-@_scan_in_lanes.def_vmap
-def _(runs: int, batched: list, job: Job, steps: Clock, *each: Run | Carry) -> tuple[Carry, Carry]:
-    def runs_last(leaf: Array, batched: bool) -> Array:
-        if batched:
-            return jnp.moveaxis(leaf, 0, -1)
-        return jnp.broadcast_to(leaf[..., None], (*leaf.shape, runs))
-
-    carry = _scan(job, steps, *jax.tree.map(runs_last, each, tuple(batched[2:])))
-    runs_first = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), carry)
-    return runs_first, jax.tree.map(lambda _: True, carry)
+    return scan_runs(step, draw, runs, carry, steps)
 
 
 def _over_runs(
     mesh: Mesh, tile: int, function: Callable[..., T], shared: Job | tuple, *each: Run | Carry
 ) -> T:
     """`function(shared, *each)` for every run, that is, along the first axis of `each`."""
+    together = jax.vmap(function, (None, *[0] * len(each)))
+    return _over_tiles(mesh, tile, together, shared, *each)
+
+
+def _over_tiles(
+    mesh: Mesh, tile: int, function: Callable[..., T], shared: Job | tuple, *each: Run | Carry
+) -> T:
+    """The same for a `function` that takes a tile of runs at once."""
 
     def on_device(shared: Job | tuple, each: tuple[Run | Carry, ...]) -> T:
-        return jax.lax.map(lambda own: function(shared, *own), each, batch_size=tile)
+        tiles = jax.tree.map(lambda x: x.reshape(len(x) // tile, tile, *x.shape[1:]), each)
+        found = jax.lax.map(lambda own: function(shared, *own), tiles)
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), found)
 
     split = PartitionSpec(RUN_AXIS)
     specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}

@@ -16,6 +16,8 @@ CPU_CACHE_BYTES = 2**21
 CPU_MAX_TILE = 512
 VECTOR_LANES = 16
 MAX_BLOCK = 256
+# A CPU's blocks may be longer, while the memory that they walk over keeps Ctrl-C prompt.
+CPU_MAX_BLOCK, CPU_BLOCK_BYTES = 2_048, 2**29
 # Single steps need a second program, which takes as long to compile as this many blocks to start.
 BLOCKS_PER_COMPILATION = 200_000
 MEASURE_BYTES = 2**27
@@ -62,8 +64,9 @@ def make_plan(
     tile = _cpu_tile(per_device, state + scratch) if cpu else per_device
 
     noise = 4 * tile * max(job.algorithm.noise_size(job.source), 1)
-    longest = np.clip((CPU_CACHE_BYTES // 4 if cpu else spare // 16) // noise, 1, MAX_BLOCK)
-    block = _block(schedule, int(longest))
+    prompt = min(CPU_BLOCK_BYTES // (tile * (state + scratch)), CPU_MAX_BLOCK)
+    longest = min(prompt if cpu else MAX_BLOCK, spare // 16 // noise)
+    block = _block(schedule, max(int(longest), 1))
 
     together = tile * measure_bytes <= min(spare / 2, MEASURE_BYTES if cpu else math.inf)
     padded = math.ceil(per_device / tile) * tile * mesh.size

@@ -14,10 +14,9 @@ from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.linalg import project
 from jaxoffpac.backend.noise import Noise
-from jaxoffpac.backend.sampling import row
+from jaxoffpac.backend.sampling import take
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.networks import Architecture
-from jaxoffpac.models.state_models import StateLinear
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 
@@ -142,7 +141,7 @@ class TwoTimescale(Algorithm):
         view = here if source.shared_features else actor.encode(world.observe(position))
         outputs = actor.apply(theta, view)
         if source.offsets is not None:
-            outputs += row(source.offsets, position)
+            outputs += take(source.offsets, position)
         action, score = source.head.explore(outputs, action_words)
         score = score if weight is None else weight[None] * score
         move, weight = source.objective.move(state, action, world_words, source)
@@ -164,7 +163,7 @@ class TwoTimescale(Algorithm):
     ) -> tuple[State, Info]:
         """Learn from a transition. The critic moves along `trace`, or else along its gradient."""
         beta, radius = self._chosen(source, "critic_step", "radius")
-        fast = (1 + noise.step) ** -self.nu
+        fast = _decay(1 + noise.step, self.nu)
         actor_move, critic_move = self._alpha(noise, source) * seen.delta, beta * fast * seen.delta
         if trace is None:
             omega = source.critic.ascend(state.critic, seen.here, critic_move[None])
@@ -172,7 +171,7 @@ class TwoTimescale(Algorithm):
             omega = optax.apply_updates(state.critic, optax.tree.scale(critic_move, trace))
         moved = State(
             source.actor.ascend(state.params, seen.view, actor_move[None] * seen.score),
-            omega if radius is None else project(omega, radius, lanes=seen.delta.ndim),
+            omega if radius is None else project(omega, radius),
             state.reward_rate + self.rate_step * fast * seen.excess,
             seen.position,
             seen.following,
@@ -181,16 +180,16 @@ class TwoTimescale(Algorithm):
         observed = {} if source.finite else {"reward": seen.reward, "episode_ends": seen.ended}
         return moved, {"estimate": state.reward_rate} | observed
 
-    def steps_in_lanes(self, source: Source) -> bool:
-        linear = all(isinstance(m, StateLinear) for m in (source.actor, source.critic))
-        kind, methods = type(self), ("step", "transition", "update")
-        return linear and all(getattr(kind, m) is getattr(TwoTimescale, m) for m in methods)
-
     def _alpha(self, noise: Noise, source: Source) -> Array:
         constant, delay = self._chosen(source, "actor_step", "actor_delay")
         constant = jnp.asarray(constant(noise.step)) if callable(constant) else constant
-        return constant * (1 + delay + noise.step) ** -self.sigma
+        return constant * _decay(1 + delay + noise.step, self.sigma)
 
     def _chosen(self, source: Source, *names: str) -> list:
         """Those settings, or the source's defaults for them."""
         return [getattr(source if getattr(self, name) is None else self, name) for name in names]
+
+
+def _decay(time: Array, exponent: float) -> Array:
+    """time^-exponent. A CPU takes powers one at a time, but these two a vector at a time."""
+    return jnp.exp(-exponent * jnp.log(time))

@@ -1,0 +1,145 @@
+"""The text of one LLVM function, in which every value is a vector."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.uint32)
+FLOATS = {"float32": "float", "float64": "double"}
+
+
+class Unsupported(Exception):
+    """The program is one for XLA."""
+
+
+def element(dtype: np.dtype) -> str:
+    """LLVM's name for a type of number."""
+    if getattr(dtype, "kind", None) in ("b", "i", "u") and dtype.isbuiltin == 1:
+        return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+    if dtype.name not in FLOATS:
+        raise Unsupported(dtype.name)
+    return FLOATS[dtype.name]
+
+
+class Vector(NamedTuple):
+    name: str
+    dtype: np.dtype
+    length: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.length} x {element(self.dtype)}>"
+
+    @property
+    def suffix(self) -> str:
+        """What an intrinsic's name ends in."""
+        return f"v{self.length}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def constant(numbers: ArrayLike, dtype: DTypeLike) -> Vector:
+    array = np.atleast_1d(numbers).astype(dtype)
+    if array.dtype.kind == "f":
+        words = (f"0x{bits:016X}" for bits in array.astype(np.float64).view(np.uint64).tolist())
+    else:
+        words = map(int, array.tolist())
+    kind = element(array.dtype)
+    return Vector(f"<{', '.join(f'{kind} {word}' for word in words)}>", array.dtype, len(array))
+
+
+def filled(number: ArrayLike, like: Vector) -> Vector:
+    return constant(np.full(like.length, number), like.dtype)
+
+
+class Code:
+    def __init__(self) -> None:
+        self.variables: list[str] = []
+        self.lines: list[str] = []
+        self.declarations: dict[str, str] = {}
+        self.known: dict[Hashable, Vector] = {}
+        """What has been computed since the last write to memory or turn of a loop."""
+        self._numbers = itertools.count()
+
+    def fresh(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def emit(self, instruction: str) -> str:
+        self.lines.append(f"{(name := self.fresh())} = {instruction}")
+        return name
+
+    def act(self, *instructions: str) -> None:
+        self.lines.extend(instructions)
+        self.known.clear()
+
+    def variable(self, kind: str) -> str:
+        """Room on the stack, which LLVM turns into registers where it can."""
+        self.variables.append(f"{(name := self.fresh())} = alloca {kind}, align 64")
+        return name
+
+    def binary(self, instruction: str, left: Vector, right: Vector) -> Vector:
+        result = left._replace(name=self.emit(f"{instruction} {left}, {right.name}"))
+        return result._replace(dtype=BOOL) if "cmp" in instruction else result
+
+    def cast(self, instruction: str, vector: Vector, dtype: np.dtype) -> Vector:
+        like = vector._replace(dtype=dtype)
+        return like._replace(name=self.emit(f"{instruction} {vector} to {like.type}"))
+
+    def select(self, condition: Vector, chosen: Vector, otherwise: Vector) -> Vector:
+        return chosen._replace(name=self.emit(f"select {condition}, {chosen}, {otherwise}"))
+
+    def call(self, intrinsic: str, like: Vector, *arguments: Vector | str) -> Vector:
+        """`like` has the result's type."""
+        texts = list(map(str, arguments))
+        kinds = (
+            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
+        )
+        function = f"{like.type} @llvm.{intrinsic}"
+        self.declarations[function] = f"declare {function}({', '.join(kinds)})"
+        return like._replace(name=self.emit(f"call {function}({', '.join(texts)})"))
+
+    def shuffle(self, vector: Vector, picks: np.ndarray, other: Vector | None = None) -> Vector:
+        """The elements `picks` of `vector` followed by `other`."""
+        if len(picks) == vector.length and (picks == np.arange(len(picks))).all():
+            return vector
+        name = self.emit(f"shufflevector {vector}, {other or vector}, {constant(picks, INDEX)}")
+        return Vector(name, vector.dtype, len(picks))
+
+    def spread(self, vector: Vector, length: int) -> Vector:
+        """`vector`, repeated if it has one element."""
+        return vector if vector.length == length else self.shuffle(vector, np.zeros(length, int))
+
+    def join(self, vectors: Sequence[Vector]) -> Vector:
+        if len(vectors) == 1:
+            return vectors[0]
+        half = (len(vectors) + 1) // 2
+        left, right = self.join(vectors[:half]), self.join(vectors[half:])
+        padded = self.shuffle(right, np.arange(left.length) % right.length)
+        return self.shuffle(left, np.arange(left.length + right.length), padded)
+
+    @contextmanager
+    def loop(self, stop: int, stride: int = 1) -> Iterator[str]:
+        """Repeats what is emitted inside it, at least once. It gives the counter."""
+        counter, top, end = self.variable("i64"), self.fresh(), self.fresh()
+        self.act(f"store i64 0, ptr {counter}", f"br label {top}", f"{top[1:]}:")
+        yield (now := self.emit(f"load i64, ptr {counter}"))
+        following = self.emit(f"add nuw nsw i64 {now}, {stride}")
+        more = self.emit(f"icmp ult i64 {following}, {stop}")
+        self.act(f"store i64 {following}, ptr {counter}")
+        self.act(f"br i1 {more}, label {top}, label {end}", f"{end[1:]}:")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        inside, end = self.fresh(), self.fresh()
+        self.act(f"br i1 {condition}, label {inside}, label {end}", f"{inside[1:]}:")
+        yield
+        self.act(f"br label {end}", f"{end[1:]}:")
+
+    def function(self, header: str) -> str:
+        body = *self.variables, *self.lines
+        return "\n".join((*self.declarations.values(), f"define {header} {{", *body, "}"))

@@ -1,0 +1,146 @@
+"""Gathers, scatters and slices at computed places. None can reach outside its array."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from jax.lax import GatherScatterMode as Mode
+
+from jaxoffpac.backend.native.arithmetic import compute, convert
+from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Unsupported, Vector, filled
+from jaxoffpac.backend.native.tensors import (
+    Buffer,
+    Index,
+    Places,
+    Shape,
+    Tensor,
+    flat,
+    pieces,
+    turns,
+)
+from jaxoffpac.backend.programs import Operation
+
+READS = "gather", "dynamic_slice"
+WRITES = "scatter", "scatter-add", "dynamic_update_slice"
+NOWHERE = np.iinfo(INDEX).max
+
+
+class Window(NamedTuple):
+    """How the elements that are read or written map to places in a table."""
+
+    table: Shape
+    starts: dict[int, Tensor]
+    """For some of the table's axes, where each element's slice starts."""
+    follows: dict[int, int]
+    """For some of the table's axes, the elements' axis that runs along it."""
+    shape: Shape
+    """The elements'."""
+    mode: Mode
+    """What becomes of a slice that does not fit: it is left out, or moved until it does."""
+
+    @classmethod
+    def of(
+        cls, operation: Operation, table: Shape, indices: Sequence[Tensor], shape: Shape
+    ) -> Self:
+        rank = len(table) - 1
+        if operation.name.startswith("dynamic"):
+            return cls(
+                table, dict(enumerate(indices)), {i: i for i in range(rank)}, shape, Mode.CLIP
+            )
+        sliced, collapsed, indexed, batched, batches = operation.params["dimension_numbers"]
+        outer = [axis for axis in range(len(shape) - 1) if axis not in sliced]
+        kept = (axis for axis in range(rank) if axis not in (*collapsed, *batched))
+        follows = dict(zip(kept, sliced, strict=True))
+        follows |= {axis: outer[other] for axis, other in zip(batched, batches, strict=True)}
+
+        def component(number: int) -> Tensor:
+            def recipe(code: Code, index: Index) -> Vector:
+                which = Places(np.full_like(index[-1].offsets, number))
+                return indices[0].at(code, (*(index[axis] for axis in outer), which, index[-1]))
+
+            spread = [shape[axis] if axis in outer else 1 for axis in range(len(shape) - 1)]
+            return Tensor.of(indices, (*spread, indices[0].shape[-1]), indices[0].dtype, recipe)
+
+        mode = operation.params["mode"]
+        if mode == Mode.FILL_OR_DROP and operation.name == "gather":
+            raise Unsupported("a gather that fills")
+        starts = {axis: component(number) for number, axis in enumerate(indexed)}
+        return cls(table, starts, follows, shape, mode)
+
+    @property
+    def drops(self) -> bool:
+        return self.mode == Mode.FILL_OR_DROP
+
+    def read(self, code: Code, buffer: Buffer, index: Index) -> Vector:
+        within = self._within(code, index)
+        if not all(_uniform(start.shape, index) for start in self.starts.values()):
+            return buffer.gather(code, self.places(code, index))
+        first = self._start(code, pieces(index, 1)[0])
+        base = code.emit(f"bitcast {code.cast('zext', first, np.dtype(np.int64))} to i64")
+        most = sum(self._room(axis) * self._stride(axis) for axis in self.starts)
+        return buffer.load(code, within.plus(code, Places(0 * within.offsets, base, most)))
+
+    def places(self, code: Code, index: Index) -> Vector:
+        """In the flattened table."""
+        places = code.binary(
+            "add", self._start(code, index), self._within(code, index).vector(code)
+        )
+        for axis, start in self.starts.items() if self.drops else ():
+            first = start.at(code, index)
+            fits = compute(code, "eq", BOOL, first, self._clipped(code, axis, first))
+            places = code.select(fits, places, filled(NOWHERE, places))
+        return places
+
+    def write(self, code: Code, buffer: Buffer, places: Tensor, amounts: Tensor, add: bool) -> None:
+        """One element after another, since places may repeat."""
+
+        def put(place: str, amount: Vector) -> None:
+            there = Places(np.zeros(1, int), place, buffer.size - 1)
+            if add:
+                amount = compute(code, "add", amount.dtype, buffer.load(code, there), amount)
+            buffer.store(code, there, amount)
+
+        for turn in turns(code, self.shape, 8):
+            for index in pieces(turn, 1):
+                wide = code.cast("zext", places.at(code, index), np.dtype(np.int64))
+                place, amount = code.emit(f"bitcast {wide} to i64"), amounts.at(code, index)
+                with code.when(
+                    code.emit(f"icmp ne i64 {place}, {NOWHERE}") if self.drops else "true"
+                ):
+                    put(place, amount)
+
+    def _start(self, code: Code, index: Index) -> Vector:
+        total = filled(0, Vector("", INDEX, len(index[-1].offsets)))
+        for axis, start in self.starts.items():
+            first = convert(code, self._clipped(code, axis, start.at(code, index)), INDEX)
+            total = code.binary(
+                "add", total, code.binary("mul", first, filled(self._stride(axis), first))
+            )
+        return total
+
+    def _clipped(self, code: Code, axis: int, first: Vector) -> Vector:
+        room = min(self._room(axis), np.iinfo(first.dtype).max)
+        if self.mode == Mode.CLIP:
+            first = compute(code, "max", first.dtype, first, filled(0, first))
+        return code.call(f"umin.{first.suffix}", first, first, filled(room, first))
+
+    def _within(self, code: Code, index: Index) -> Places:
+        axes = range(len(self.table) - 1)
+        own = (
+            index[self.follows[axis]] if axis in self.follows else index[-1].origin()
+            for axis in axes
+        )
+        return flat(code, (*own, index[-1]), self.table)
+
+    def _room(self, axis: int) -> int:
+        return self.table[axis] - (self.shape[self.follows[axis]] if axis in self.follows else 1)
+
+    def _stride(self, axis: int) -> int:
+        return math.prod(self.table[axis + 1 :])
+
+
+def _uniform(shape: Shape, index: Index) -> bool:
+    """Whether all of `index` is one element of an array that is broadcast from `shape`."""
+    own = zip(shape, index[len(index) - len(shape) :], strict=True)
+    return all(length == 1 or not np.ptp(places.offsets) for length, places in own)

@@ -1,0 +1,132 @@
+"""A scan for many runs as one call from XLA, with the runs in the lanes of vectors."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+
+from jaxoffpac.backend.native import linking
+from jaxoffpac.backend.native.arithmetic import in_simpler_terms
+from jaxoffpac.backend.native.code import Code, Unsupported, element
+from jaxoffpac.backend.native.compiler import Memory, Step, work
+from jaxoffpac.backend.native.linking import Argument
+from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
+from jaxoffpac.backend.programs import Operation, Program, Value
+from jaxoffpac.backend.stages import SMALL, Arrays, Stages
+
+# With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
+FEWEST_IN_LANES = 6
+LARGEST_IN_LANES = 2**12
+# XLA's libraries are quicker at larger matrix products than this, unless all lanes share a factor.
+LARGEST_PRODUCT = 2**16
+CACHE_LINE = 64
+
+
+def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) -> list[Array]:
+    """The last carry. `traced` takes one run's settings and carry, and one element of `ticks`."""
+    if traced.effects:
+        raise Unsupported("an effect")
+    runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
+    if (lanes := _lanes(stages, runs)) == 1:
+        stages = stages._replace(whole=stages.whole.rewritten(_along_rows))
+    apart, timed = stages.apart, stages.timed
+    # XLA works out step sizes, and a lone run's noise, a vector of steps at a time.
+    body, handed = stages.split(lambda x: x.size <= SMALL and (runs == 1 or x not in apart))
+
+    kernel = Kernel(lanes, steps=len(ticks[0]))
+    for value in *stages.carry, *handed:
+        stacked = value in timed and value not in stages.carry
+        kernel.accept(value, own=value in apart, stacked=stacked)
+    kernel.loop(body.rewritten(in_simpler_terms), stages.carry)
+    target, scratch = kernel.link(len(carry), groups=math.ceil(runs / lanes))
+
+    found = stages.beforehand(handed, settings, ticks)
+    state = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
+    rest = (_grouped(found[x], lanes) if x in apart else found[x] for x in handed)
+    shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
+    call = jax.ffi.ffi_call(target, shapes, input_output_aliases={i: i for i in range(len(state))})
+    return [jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2)[:runs] for x in call(*state, *rest)[:-1]]
+
+
+class Kernel:
+    """The function that takes one group of runs through all the steps."""
+
+    def __init__(self, lanes: int, steps: int) -> None:
+        self.lanes, self.steps, self.memory = lanes, steps, Memory(Code())
+        self.given: dict[Value, Tensor] = {}
+        self.stacks: dict[Value, Tensor] = {}
+        self.strides: list[int] = []
+        """For each argument, the bytes from one group's share to the next."""
+
+    def accept(self, value: Value, own: bool, stacked: bool) -> None:
+        element(value.dtype)
+        shape = (*[self.steps] * stacked, *value.shape, self.lanes if own else 1)
+        buffer = self.memory.argument(value.dtype, math.prod(shape))
+        (self.stacks if stacked else self.given)[value] = Tensor.stored(buffer, shape)
+        self.strides.append(own * _bytes(buffer))
+
+    def loop(self, body: Program, carry: list[Value]) -> None:
+        code, given = self.memory.code, self.given
+        # Small arrays spend the loop on the stack, from where LLVM moves them into registers.
+        small = [value for value in carry if value.size * self.lanes <= TURN]
+        near = {x: Step(self.memory, body, {}).copy(given[x], self.lanes) for x in small}
+        with code.loop(self.steps) as step:
+            now = Places(np.zeros(1, int), step, self.steps - 1)
+            rows = {value: _row(stack, now) for value, stack in self.stacks.items()}
+            Step(self.memory, body, given | near | rows).emit([(given | near)[x] for x in carry])
+        for value, tensor in near.items():
+            tensor.write(code, given[value].place, tensor.shape)
+        code.act("ret void")
+
+    def link(self, carried: int, groups: int) -> tuple[str, int]:
+        """The name that XLA calls it by, and the bytes of its last result, which is scratch."""
+        places = [Argument(at < carried, at, stride) for at, stride in enumerate(self.strides)]
+        scratch = 0
+        for buffer in self.memory.arguments[len(places) :]:
+            places.append(Argument(True, carried, 0, scratch))
+            # The odd line keeps arrays of one size from competing for the same places in the cache.
+            scratch += (math.ceil(_bytes(buffer) / CACHE_LINE) + 1) * CACHE_LINE
+        pointers = ", ".join(f"ptr noalias {buffer.pointer}" for buffer in self.memory.arguments)
+        wide = " ".join(f'"{x}-vector-width"="{32 * VECTOR}"' for x in ("min-legal", "prefer"))
+        text = self.memory.code.function(f"internal void @kernel({pointers}) noinline {wide}")
+        return linking.register(text, places, groups), max(scratch, 1)
+
+
+def _lanes(stages: Stages, runs: int) -> int:
+    apart = stages.apart
+    fits = max(value.size for value in apart) <= LARGEST_IN_LANES
+    lanes = VECTOR if fits and runs >= FEWEST_IN_LANES else 1
+    for operation in stages.whole.operations:
+        large = operation.name == "dot_general" and work(operation) > LARGEST_PRODUCT
+        if large and (lanes == 1 or apart.issuperset(operation.inputs)):
+            raise Unsupported("a large matrix product")
+    return lanes
+
+
+def _along_rows(operation: Operation) -> Callable[..., Array] | None:
+    """A product with a tall matrix, as one with its transpose, whose rows fill vectors."""
+    if operation.name != "dot_general":
+        return None
+    (left, right), batched = operation.params["dimension_numbers"]
+    shape, dtype = operation.inputs[1].shape, operation.outputs[0].dtype
+    if batched[0] or len(shape) != 2 or tuple(right) != (1,) or shape[0] < VECTOR:
+        return None
+    return lambda x, y: jax.lax.dot_general(x, y.T, ((left, (0,)), batched), "highest", dtype)
+
+
+def _grouped(array: Array, lanes: int) -> Array:
+    """From (..., runs) to (groups, ..., lanes). Copies of the last run fill the last group."""
+    spare = jnp.repeat(array[..., -1:], -array.shape[-1] % lanes, -1)
+    return jnp.moveaxis(jnp.append(array, spare, -1).reshape(*array.shape[:-1], -1, lanes), -2, 0)
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def _row(stack: Tensor, now: Places) -> Tensor:
+    return stack.view(stack.shape[1:-1], lambda _, index: (now.pick(0 * index[-1].offsets), *index))

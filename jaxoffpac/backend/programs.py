@@ -1,0 +1,144 @@
+"""A traced function as a flat list of operations, which can be split up and run in other ways."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+
+# Each runs another jaxpr once, which the named parameter holds.
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+HINTS = "stop_gradient", "optimization_barrier", "copy", "reshard"
+
+
+class Value:
+    """An input, a constant or an operation's result."""
+
+    def __init__(self, like: Var | Literal, literal: np.ndarray | None = None) -> None:
+        self.shape: tuple[int, ...] = getattr(like.aval, "shape", ())
+        self.dtype: np.dtype = getattr(like.aval, "dtype", np.dtype("V"))
+        self.size, self.literal = math.prod(self.shape), literal
+
+
+class Operation(NamedTuple):
+    primitive: Primitive
+    params: dict
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def bind(self, *arrays: Array) -> list[Array]:
+        results = self.primitive.bind(*arrays, **self.params)
+        return results if self.primitive.multiple_results else [results]
+
+
+Rewrite = Callable[[Operation], Callable[..., Array] | None]
+"""Gives a function to trace in the place of an operation with one result, or nothing."""
+
+
+class Program(NamedTuple):
+    inputs: list[Value]
+    operations: list[Operation]
+    outputs: list[Value]
+    constants: dict[Value, Array]
+    """The arrays that the function closed over."""
+
+    @classmethod
+    def of(cls, traced: ClosedJaxpr) -> Self:
+        """`traced` without its calls and hints, and with nothing computed twice or in vain."""
+        inputs, flat = list(map(Value, traced.jaxpr.invars)), _Flattener()
+        outputs = flat.call(traced, inputs)
+        return cls(inputs, flat.operations, outputs, flat.constants).giving(outputs)
+
+    def rewritten(self, rewrite: Rewrite) -> Self:
+        operations, new = [], dict[Value, Value]()
+        for operation in self.operations:
+            inputs = [new.get(value, value) for value in operation.inputs]
+            if function := rewrite(operation):
+                shapes = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs)
+                inner = Program.of(jax.make_jaxpr(function)(*shapes)).rewritten(rewrite)
+                new |= zip(inner.inputs, inputs, strict=True)
+                for each in inner.operations:
+                    operations.append(each._replace(inputs=[new.get(x, x) for x in each.inputs]))
+                new[operation.outputs[0]] = new.get(inner.outputs[0], inner.outputs[0])
+            else:
+                operations.append(operation._replace(inputs=inputs))
+        return self._replace(operations=operations, outputs=[new.get(x, x) for x in self.outputs])
+
+    def giving(self, outputs: Sequence[Value]) -> Self:
+        """Only the operations that lead to `outputs`."""
+        needed, kept = set(outputs), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                kept.append(operation)
+                needed.update(operation.inputs)
+        return self._replace(operations=kept[::-1], outputs=list(outputs))
+
+    def downstream(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources`, and the values that depend on any of them."""
+        reached = set(sources)
+        for operation in self.operations:
+            if not reached.isdisjoint(operation.inputs):
+                reached.update(operation.outputs)
+        return reached
+
+    def reads(self) -> list[Value]:
+        """Each value that an operation reads or that is an output, once."""
+        read = (value for operation in self.operations for value in operation.inputs)
+        return list(dict.fromkeys([*read, *self.outputs]))
+
+    def run(self, given: Mapping[Value, Array]) -> list[Array]:
+        found = {**self.constants, **given}
+
+        def read(values: list[Value]) -> list:
+            return [found[x] if x.literal is None else x.literal for x in values]
+
+        for operation in self.operations:
+            results = operation.bind(*read(operation.inputs))
+            found.update(zip(operation.outputs, results, strict=True))
+        return read(self.outputs)
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.constants: dict[Value, Array] = {}
+        self._seen: dict[Hashable, list[Value]] = {}
+
+    def call(self, traced: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr = traced.jaxpr
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, constant in zip(jaxpr.constvars, traced.consts, strict=True):
+            values[variable] = Value(variable)
+            self.constants[values[variable]] = constant
+
+        def read(atom: Var | Literal) -> Value:
+            match atom:
+                case Literal(val=number):
+                    literal = np.asarray(number, Value(atom).dtype)
+                    key = literal.dtype, literal.shape, literal.tobytes()
+                    return self._seen.setdefault(key, [Value(atom, literal)])[0]
+            return values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self._add(equation, list(map(read, equation.invars)))
+            values.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _add(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name in HINTS:
+            return inputs
+        if name in CALLS:
+            return self.call(params[CALLS[name]], inputs)
+        key = name, *inputs, *(id(x) if hasattr(x, "eqns") else repr(x) for x in params.values())
+        if key not in self._seen:
+            self._seen[key] = list(map(Value, equation.outvars))
+            self.operations.append(Operation(equation.primitive, params, inputs, self._seen[key]))
+        return self._seen[key]

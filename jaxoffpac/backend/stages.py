@@ -1,0 +1,78 @@
+"""A loop's step, split into what can be worked out beforehand and what waits for the carry."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxoffpac.backend.programs import Operation, Program, Value
+
+# These make a large array of little, and cost nothing where they are read.
+WIDENING = "broadcast_in_dim", "iota"
+SMALL = 8
+
+Arrays = Sequence[Array]
+
+
+class Stages(NamedTuple):
+    whole: Program
+    """From one run's `settings`, its `carry` and one step's `ticks` to the next carry."""
+    settings: list[Value]
+    carry: list[Value]
+    ticks: list[Value]
+
+    @classmethod
+    def of(cls, program: Program, *arguments: Arrays) -> Self:
+        inputs = iter(program.inputs)
+        return cls(program, *([next(inputs) for _ in group] for group in arguments))
+
+    @property
+    def apart(self) -> set[Value]:
+        """The values that differ among runs."""
+        return self.whole.downstream([*self.settings, *self.carry])
+
+    @property
+    def timed(self) -> set[Value]:
+        """Those that depend on the step's number."""
+        return self.whole.downstream(self.ticks)
+
+    def split(self, ahead: Callable[[Value], bool]) -> tuple[Program, list[Value]]:
+        """The loop's body and the values that it is handed. `ahead` picks among the timed ones."""
+        inside, timed = set(self.carry), self.timed
+
+        def stays(operation: Operation) -> bool:
+            result = operation.outputs[0]
+            if result in timed:
+                return not ahead(result)
+            largest = max([SMALL, *(value.size for value in operation.inputs)])
+            return operation.name in WIDENING and result.size > largest
+
+        kept = []
+        for operation in self.whole.operations:
+            if not inside.isdisjoint(operation.inputs) or stays(operation):
+                inside.update(operation.outputs)
+                kept.append(operation)
+        body = self.whole._replace(operations=kept)
+        return body, [x for x in body.reads() if x not in inside and (x.literal is None or x.shape)]
+
+    def beforehand(
+        self, values: list[Value], settings: Arrays, ticks: Arrays
+    ) -> dict[Value, Array]:
+        """Each value, with a first axis of steps if it is timed and a last of runs if apart."""
+        apart, timed, found = self.apart, self.timed, {}
+        for own, ticking in (False, False), (False, True), (True, False), (True, True):
+            group = [x for x in values if (x in apart, x in timed) == (own, ticking)]
+            function = functools.partial(self._run, self.whole.giving(group))
+            if ticking and group:
+                function = jax.vmap(function, (None, 0))
+            if own and group:
+                function = jax.vmap(function, (0, None), -1)
+            found |= zip(group, function(settings, ticks), strict=True)
+        return found
+
+    def _run(self, program: Program, settings: Arrays, ticks: Arrays) -> list[Array]:
+        given = dict(zip([*self.settings, *self.ticks], [*settings, *ticks], strict=True))
+        return list(map(jnp.asarray, program.run(given)))
