@@ -67,7 +67,7 @@ class Chart(NamedTuple):
     def _of_problem(self, place: int) -> "Chart":
         statistics = self.statistics.isel(problem=place)
         optimal = None if self.optimal is None else self.optimal.isel(problem=place)
-        title = _label("problem", statistics["problem"].item())
+        title = label_of("problem", statistics["problem"].item())
         return self._replace(statistics=statistics, optimal=optimal, title=title)
 
     def _panel(self, axes: Axes, legend: bool) -> None:
@@ -80,7 +80,7 @@ class Chart(NamedTuple):
         colours = colormaps["tab10"]((taken + np.arange(len(shown))) % MAX_LINES)
         for index, colour in zip(shown, colours, strict=True):
             line = self.statistics.isel(dict(zip(grid, places[index], strict=True)))
-            label = ", ".join(_label(name, line[name].item()) for name in grid) or "mean"
+            label = ", ".join(label_of(name, line[name].item()) for name in grid) or "mean"
             line = line.dropna("step", subset=["mean"])
             if lost := self.runs - sum(line["seeds"].values[-1:]):
                 label, legend = f"{label} (without {lost} seeds)", True
@@ -109,7 +109,7 @@ def _share(shown: int, total: int, things: str) -> str:
     return f" ({shown} of {total} {things})" if shown < total else ""
 
 
-def _label(axis: str, label: object) -> str:
+def label_of(axis: str, label: object) -> str:
     match label:
         case float():
             return f"{axis} {label:g}"

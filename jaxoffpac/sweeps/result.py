@@ -176,7 +176,7 @@ class SweepResult:
 
         `ax` is a Matplotlib `Axes` to draw all the lines on, or one for each problem.
         """
-        from jaxoffpac.sweeps.curve_plot import LABELS, Chart
+        from jaxoffpac.sweeps.curve_plot import LABELS, Chart, label_of
 
         curve, sizes = self._curve(curve), self.curves.sizes
         statistics = self.statistics(curve, centre, pool=pool, baseline=baseline)
@@ -189,7 +189,7 @@ class SweepResult:
         )
         quantity = (LABELS | {"value": value}).get(curve, curve)
         if baseline:
-            quantity += f",\nminus that of {', '.join(map(str, baseline.values()))}"
+            quantity += f",\nminus that of {', '.join(map(label_of, baseline, baseline.values()))}"
         counts = " by ".join(f"{sizes[axis]} {axis}s" for axis in over)
         title = f"{'IQM' if centre == 'iqm' else 'mean'} and 95% interval, {counts}"
         if "algorithm" not in sizes:
