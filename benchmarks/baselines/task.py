@@ -37,6 +37,14 @@ class Task(NamedTuple):
         return np.outer(levels, self.pair_features.mean((0, 1))).astype(np.float32)
 
 
+def large_table(states: int) -> jo.Transitions:
+    """A Garnet's transitions, at any size. Only the oracles limit a `FiniteMDP`."""
+    random, count = np.random.default_rng(0), states * ACTIONS * BRANCHING
+    pairs = np.arange(count) // BRANCHING
+    columns = *np.divmod(pairs, ACTIONS), random.random(count), random.integers(states, size=count)
+    return jo.Transitions.from_arrays(*columns, starts=np.arange(states), gamma=0.9)
+
+
 def build(states: int, features: int) -> tuple[jo.FiniteMDP, Task]:
     """The same problem, for the library and for the baselines."""
     mdp = jo.problems.garnet(states, ACTIONS, BRANCHING)

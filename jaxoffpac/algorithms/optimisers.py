@@ -1,5 +1,6 @@
 """From the settings `optimizer` and `actor_step` to a policy's updates."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
@@ -13,6 +14,7 @@ from jaxoffpac.errors import InputError
 
 # Under Adam's square root, whose slope is infinite at 0. It is too small to change a step.
 ROOT_FLOOR = 1e-36
+B1 = 0.9
 
 
 def scale_by_adam(b2: float, eps: float) -> optax.GradientTransformation:
@@ -20,7 +22,7 @@ def scale_by_adam(b2: float, eps: float) -> optax.GradientTransformation:
 
     There a step's slope is 1 / eps, and would overflow within a few steps. It is taken as 0.
     """
-    adam = optax.scale_by_adam(b2=b2, eps=eps, eps_root=ROOT_FLOOR)
+    adam = optax.scale_by_adam(B1, b2, eps=eps, eps_root=ROOT_FLOOR)
 
     def update(updates: optax.Updates, state: optax.OptState, params: object = None) -> tuple:
         def steadied(step: Array, square: Array) -> Array:
@@ -67,6 +69,25 @@ class Optimiser:
         updates, memory = self._chosen(settings).update(descent, memory, params)
         updates = updates if pace is None else optax.tree.scale(pace, updates)
         return optax.apply_updates(params, updates), memory
+
+    def coast(
+        self,
+        params: Array,
+        memory: optax.OptState,
+        steps: Array,
+        settings: Choice,
+        pace: Array | None = None,
+    ) -> tuple[Array, optax.OptState]:
+        """Adam's parameters and memory after `steps` steps without a gradient, each row its own.
+
+        Such steps shrink geometrically. They all get the present step size and bias correction.
+        """
+        zeros = jnp.zeros_like(params)
+        first, _ = self.ascend(zeros, memory, zeros, settings, pace)
+        rate, mu, nu = B1 / self.b2**0.5, *(optax.tree.get(memory, x) for x in ("mu", "nu"))
+        left, kept, remembered = (jnp.exp(steps * math.log(x)) for x in (rate, B1, self.b2))
+        memory = optax.tree.set(memory, mu=kept * mu, nu=remembered * nu)
+        return params + jnp.asarray(first) * (1 - left) / (1 - rate), memory
 
     def rehearse(self, init: Callable[[Array], optax.Params], settings: Choice) -> None:
         """Refuse an optimiser that cannot move what `init` returns with a gradient alone."""

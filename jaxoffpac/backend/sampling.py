@@ -28,6 +28,11 @@ def add_at(table: Array, index: ArrayLike, values: ArrayLike) -> Array:
     return table.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def put_at(table: Array, index: Array, values: Array) -> Array:
+    """`table` with other rows at `index`. An index beyond its end writes nothing."""
+    return table.at[index].set(values, mode="drop", wrap_negative_indices=False)
+
+
 def choose(weights: Array, words: Array) -> Array:
     """An index along the last axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
     weights = jnp.moveaxis(weights, -1, 0)

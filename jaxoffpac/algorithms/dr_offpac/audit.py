@@ -75,7 +75,7 @@ class Audit(struct.PyTreeNode):
         """Each critic's error, from 0 to about 1, and the share of data with a negative ratio."""
         batch, fits = self._batch(source.policy.probs(state.params), source), state.critics
         scene = Scene(batch, source, settings, state.params)
-        critics = repairs.working(scene)
+        critics = repairs.working(source, settings)
         q, ratio = critics.q.read(fits.q, scene), critics.ratio.read(fits.ratio, scene)
         full_q, full_ratio = q, ratio
         if (settings.estimator, settings.mode) == ("DR", "adjoint"):

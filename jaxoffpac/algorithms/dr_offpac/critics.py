@@ -104,14 +104,22 @@ class LinearCritic(struct.PyTreeNode):
 
 
 class TableCritic(LinearCritic):
+    """Under `td`, a fit's `trace` may hold a level that all of the table shares."""
+
+    def read(self, fit: Iterate, scene: Scene | None = None) -> Array:
+        table = self.model.apply(fit.params)
+        return table if self.solver != "td" or fit.trace is None else table + fit.trace
+
     def _solve(self, fit: Iterate, equation: Equation, step: float, source: Source) -> Iterate:
-        solved = super()._solve(fit, equation, step, source)
         if (self.role, self.solver) != ("q", "td"):
-            return solved
+            return super()._solve(fit, equation, step, source)
+        errors = equation.residual(self.read(fit))
+        params = fit.params + step * self.model.correlate(errors)
         # Rare pairs would lag behind Q's rising level, and their actions look bad for good.
-        drift = jnp.sum(equation.residual(self.model.apply(fit.params))) / source.scale
-        rise = source.summary.closed * LEVEL_SHARE * step * drift
-        return solved._replace(params=solved.params + self.model.constant(rise))
+        rise = source.summary.closed * LEVEL_SHARE * step * (jnp.sum(errors) / source.scale)
+        if fit.trace is None:
+            return Iterate(params + self.model.constant(rise))
+        return Iterate(params, fit.trace + rise)
 
 
 def complete(critic: Critic) -> bool:

@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, TableCritic, complete
 from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
-from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Scene, Source
+from jaxoffpac.algorithms.dr_offpac.settings import Settings
 
 REPAIRS = {"q": "grad_ratio", "ratio": "grad_q"}
 
@@ -23,7 +24,7 @@ class Yielding(Adjoint):
     def gradient(
         self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene
     ) -> tuple[optax.Params, Four]:
-        critics = working(scene)
+        critics = working(scene.source, scene.settings)
         scene = scene._replace(source=scene.source.replace(critics=critics))
         match _followers(critics).get("q"):
             case TableCritic(model=table) as repair if q is not None:
@@ -31,7 +32,7 @@ class Yielding(Adjoint):
         return super().gradient(fits, q, ratio, scene)
 
     def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
-        critics, before = working(scene), {"q": q, "ratio": ratio}
+        critics, before = working(scene.source, scene.settings), {"q": q, "ratio": ratio}
         for role, repair in _followers(critics).items():
             name, after = REPAIRS[role], getattr(critics, role).read(getattr(fits, role), scene)
             fits = fits._replace(**{name: repair.moved(getattr(fits, name), before[role] - after)})
@@ -65,9 +66,9 @@ def paired(critics: Four[Critic]) -> Four[Critic]:
     return critics
 
 
-def working(scene: Scene) -> Four[Critic]:
+def working(source: Source, settings: Settings) -> Four[Critic]:
     """The critics, with a correction off if its fixed point is zero and its critic as quick."""
-    critics, settings = scene.source.critics, scene.settings
+    critics = source.critics
     if settings.critic_one != "separate" or settings.project:
         return critics
     alike = {

@@ -85,6 +85,9 @@ class Settings(Algorithm):
     sampling: Literal["balanced", "data"] = changed("balanced", formerly="data")
     """Where states are numbered: draw half of each batch evenly over the pairs and reweight it, or
     all of it as the data have them. The expected updates point the same way."""
+    lazy_rows: bool = changed(True, formerly=False)
+    """On tables with at least 12 states per transition of a batch, visit only the rows that are
+    drawn. Adam makes up for a row's missed steps when it is next drawn, which is nearly exact."""
 
     def check(self) -> None:
         super().check()

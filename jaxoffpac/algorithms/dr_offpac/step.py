@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import Info
-from jaxoffpac.algorithms.dr_offpac import estimators
+from jaxoffpac.algorithms.dr_offpac import estimators, rows
 from jaxoffpac.algorithms.dr_offpac.assembly import finite_source, matched, observed_source
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
@@ -62,15 +62,17 @@ class DROffPAC(Settings):
         fits = (c.init(jax.random.fold_in(key, i), source) for i, c in enumerate(source.critics))
         fits = source.correction.init(Four(*fits), params)
         state = State(params, (), fits, source.critic_one.init(fits), None, source.stream.init(key))
-        return source.actor.init(state, self)
+        return self._rows(source).init(source.actor.init(state, self), self)
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         """Draw a batch, learn from it, and move the policy."""
         source, w, pace = matched(source, self), state.params, self._pace(noise.step)
         memory, batch, source = source.stream.draw(state.stream, noise.words, w, source, self)
-        gradient, estimate, state = self.learn(state._replace(stream=memory), batch, source, pace)
+        scene = Scene(batch, source, self, w, pace)
+        state, scene, widen = self._rows(source).narrow(state._replace(stream=memory), scene)
+        gradient, estimate, state = self.learn(state, scene.batch, scene.source, pace)
         ascent = jax.tree.map(lambda leaf: leaf / source.summary.reward_range, gradient)
-        state = source.actor.update(state, ascent, Scene(batch, source, self, w, pace), noise)
+        state = widen(source.actor.update(state, ascent, scene, noise))
         return state, {"estimate": estimate}
 
     def learn(
@@ -124,6 +126,11 @@ class DROffPAC(Settings):
         if self.mode == "forward":
             return "Forward mode keeps two critics per policy parameter. Use mode='adjoint'."
         return "Use a smaller batch_size or fewer features."
+
+    def _rows(self, source: Source) -> rows.Rows:
+        # A variant's own step may count on tables of all the states.
+        own = all(getattr(type(self), x) is getattr(DROffPAC, x) for x in ("step", "learn"))
+        return rows.visited(source, self) if own else rows.AllRows()
 
     def _pace(self, step: Array) -> Array | None:
         return None if self.anneal is None else jnp.maximum(1 - step / self.anneal, 0)

@@ -13,7 +13,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
-from jaxoffpac.algorithms.dr_offpac.parts import Source
+from jaxoffpac.algorithms.dr_offpac.parts import Source, T
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.sampling import AliasTable, take
@@ -92,13 +92,13 @@ class FiniteStream(struct.PyTreeNode):
         return None
 
     def draw(
-        self, memory: None, words: Array, params: optax.Params, source: Source, settings: Settings
-    ) -> tuple[None, Batch, Source]:
+        self, memory: T, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[T, Batch, Source]:
         words = words[: self.noise_size(settings)].reshape(-1, self.batch_size)
         batch, source = self._fill(words, params, source, settings.behaviour_share)
         if settings.actions == "sampled":
             batch = batch.sample_actions(words[2], words[3, : len(batch.starts)])
-        return None, batch, source
+        return memory, batch, source
 
     def _fill(
         self, words: Array, params: optax.Params, source: Source, mixing: float
@@ -159,8 +159,8 @@ class ContinuousStream(ObservedStream):
         return (2 + 2 * ACTION_DRAWS * self.actions.shape[1]) * self.batch_size
 
     def draw(
-        self, memory: None, words: Array, params: optax.Params, source: Source, settings: Settings
-    ) -> tuple[None, Batch, Source]:
+        self, memory: T, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[T, Batch, Source]:
         words = words[: self.noise_size(settings)].reshape(-1, self.batch_size)
         batch, source, entered, logged, actions = self._rows(words, source)
         head, outputs = source.policy.head, apply_rows(source.policy.model, params, entered)
@@ -171,4 +171,4 @@ class ContinuousStream(ObservedStream):
         rows = Rows(jnp.dstack([repeated, head.squashed(latents)]), jnp.c_[logged, actions])
         pairs = batch.pairs * 2 * ACTION_DRAWS
         batch = batch.replace(probs=policy.probs(params), pairs=pairs, rows=rows)
-        return None, batch, source.replace(policy=policy)
+        return memory, batch, source.replace(policy=policy)

@@ -19,7 +19,7 @@ from jaxoffpac.backend.native.arithmetic import (
     in_simpler_terms,
     multiply_add,
 )
-from jaxoffpac.backend.native.code import INDEX, Code, Unsupported, Vector, constant, element
+from jaxoffpac.backend.native.code import Code, Unsupported, Vector, constant, element
 from jaxoffpac.backend.native.indexing import Window
 from jaxoffpac.backend.native.reductions import REDUCTIONS, reduce
 from jaxoffpac.backend.native.tensors import TURN, Buffer, Index, Places, Shape, Tensor, count
@@ -186,7 +186,7 @@ class Step:
         table, *indices = inputs
         amounts = indices.pop(0 if operation.name == "dynamic_update_slice" else -1)
         window = Window.of(operation, shape, indices, (*amounts.shape[:-1], shape[-1]))
-        places = self.store(Tensor(window.shape, INDEX, window.places))
+        places = self.store(window.firsts())
         if amounts.reads and (not amounts.buffer or amounts.buffer == table.buffer):
             amounts = self.copy(amounts, amounts.shape[-1])
         needed = any(tensor.buffer == table.buffer for tensor in self.live.values())

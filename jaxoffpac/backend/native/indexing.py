@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from jax.lax import GatherScatterMode as Mode
 from jaxoffpac.backend.native.arithmetic import compute, convert
 from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Unsupported, Vector, filled
 from jaxoffpac.backend.native.tensors import (
+    VECTOR,
     Buffer,
     Index,
     Places,
@@ -23,6 +25,7 @@ from jaxoffpac.backend.programs import Operation
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"
+FEW_LOADS = 8
 NOWHERE = np.iinfo(INDEX).max
 
 
@@ -72,14 +75,28 @@ class Window(NamedTuple):
     def drops(self) -> bool:
         return self.mode == Mode.FILL_OR_DROP
 
+    @property
+    def run(self) -> int:
+        """How many elements in a row lie side by side in the table, and so move as one vector."""
+        last, own = len(self.table) - 2, len(self.shape) - 2
+        whole = self.shape[-1] == self.table[-1] == 1 and self.follows.get(last) == own
+        whole = whole and all(x.shape[-2:-1] in ((), (1,)) for x in self.starts.values())
+        return self.shape[own] if whole and self.shape[own] <= VECTOR else 1
+
     def read(self, code: Code, buffer: Buffer, index: Index) -> Vector:
-        within = self._within(code, index)
-        if not all(_uniform(start.shape, index) for start in self.starts.values()):
+        def uniform(index: Index) -> bool:
+            return all(_uniform(start.shape, index) for start in self.starts.values())
+
+        parts = [index] if uniform(index) else pieces(index, self.run)
+        if len(parts) > FEW_LOADS or not all(map(uniform, parts)):
             return buffer.gather(code, self.places(code, index))
-        first = self._start(code, pieces(index, 1)[0])
-        base = code.emit(f"bitcast {code.cast('zext', first, np.dtype(np.int64))} to i64")
         most = sum(self._room(axis) * self._stride(axis) for axis in self.starts)
-        return buffer.load(code, within.plus(code, Places(0 * within.offsets, base, most)))
+        loaded = []
+        for part in parts:
+            within, first = self._within(code, part), self._start(code, pieces(part, 1)[0])
+            start = Places(0 * within.offsets, _scalar(code, first), most)
+            loaded.append(buffer.load(code, within.plus(code, start)))
+        return code.join(loaded)
 
     def places(self, code: Code, index: Index) -> Vector:
         """In the flattened table."""
@@ -92,23 +109,24 @@ class Window(NamedTuple):
             places = code.select(fits, places, filled(NOWHERE, places))
         return places
 
-    def write(self, code: Code, buffer: Buffer, places: Tensor, amounts: Tensor, add: bool) -> None:
-        """One element after another, since places may repeat."""
+    def firsts(self) -> Tensor:
+        """The place of each `run` of elements."""
+        shape = (*self.shape[:-2], 1, 1) if self.run > 1 else self.shape
+        return Tensor(shape, INDEX, self.places)
 
-        def put(place: str, amount: Vector) -> None:
-            there = Places(np.zeros(1, int), place, buffer.size - 1)
-            if add:
-                amount = compute(code, "add", amount.dtype, buffer.load(code, there), amount)
-            buffer.store(code, there, amount)
-
-        for turn in turns(code, self.shape, 8):
-            for index in pieces(turn, 1):
-                wide = code.cast("zext", places.at(code, index), np.dtype(np.int64))
-                place, amount = code.emit(f"bitcast {wide} to i64"), amounts.at(code, index)
-                with code.when(
-                    code.emit(f"icmp ne i64 {place}, {NOWHERE}") if self.drops else "true"
-                ):
-                    put(place, amount)
+    def write(self, code: Code, buffer: Buffer, firsts: Tensor, amounts: Tensor, add: bool) -> None:
+        """One `run` after another, since places may repeat."""
+        for turn in turns(code, self.shape, FEW_LOADS * self.run):
+            for index in pieces(turn, self.run):
+                first = _scalar(code, firsts.at(code, pieces(index, 1)[0]))
+                there = Places(np.arange(self.run), first, buffer.size - self.run)
+                amount = amounts.at(code, index)
+                fits = code.emit(f"icmp ne i64 {first}, {NOWHERE}")
+                with code.when(fits) if self.drops else nullcontext():
+                    if add:
+                        before = buffer.load(code, there)
+                        amount = compute(code, "add", amount.dtype, before, amount)
+                    buffer.store(code, there, amount)
 
     def _start(self, code: Code, index: Index) -> Vector:
         total = filled(0, Vector("", INDEX, len(index[-1].offsets)))
@@ -138,6 +156,10 @@ class Window(NamedTuple):
 
     def _stride(self, axis: int) -> int:
         return math.prod(self.table[axis + 1 :])
+
+
+def _scalar(code: Code, place: Vector) -> str:
+    return code.emit(f"bitcast {code.cast('zext', place, np.dtype(np.int64))} to i64")
 
 
 def _uniform(shape: Shape, index: Index) -> bool:
