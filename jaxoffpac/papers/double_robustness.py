@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from jaxoffpac import problems
 from jaxoffpac.algorithms.dr_offpac import DROffPAC, estimators
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.backend.host import float64_on_host
 from jaxoffpac.papers.panels import Line, Lines, Panel, Points
 from jaxoffpac.papers.resampling import resample
 from jaxoffpac.papers.runs import GAP, Size, curve
@@ -51,7 +52,7 @@ def planted_errors(seeds: int) -> list[Panel]:
     cases = [(np.multiply(wrong, PATTERN_ERROR), SWITCHED_ON["G_DR"]) for wrong in patterns]
     cases += [(np.full(4, error), on) for on in SWITCHED_ON.values() for error in ERRORS]
     errors, switches = np.array(cases).swapaxes(0, 1)
-    with jax.enable_x64():
+    with float64_on_host():
         found = [_moments(problems.garnet(), seed, errors, switches) for seed in range(seeds)]
         bias, variance = resample(found).swapaxes(0, 1)
 

@@ -1,6 +1,7 @@
 """Whether a finite problem, its features and a policy meet the theorems' assumptions."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,13 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 from scipy.sparse import csgraph
 
+from jaxoffpac.backend.host import float64_on_host
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.state_models import StateLinear
 from jaxoffpac.problems import average_reward, oracles
+from jaxoffpac.problems.fisher import compatible
 from jaxoffpac.problems.mdp import FiniteMDP
-from jaxoffpac.problems.tabular import checked_policy
+from jaxoffpac.problems.tabular import checked_policy, state_chain
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 # The mixing time takes dense matrix powers.
 MAX_STATES = 2_000
 MAX_SQUARINGS = 30
+MAX_POLICY_PARAMETERS = 3_000
 ROUNDING = 1e-6
 
 Findings = dict[str, tuple[float, bool, str]]
@@ -32,6 +36,7 @@ def check_assumptions(
 ) -> "pd.DataFrame":
     """One row per assumption: its `value`, whether it `holds`, and what the theory `needs`.
 
+    The column `policy` says where it looked: "uniform", the problem's "initial" one, or "given".
     The theorems ask this of every policy that a run visits, so check its first and its last.
 
     Args:
@@ -46,10 +51,19 @@ def check_assumptions(
     if problem.shape[0] > MAX_STATES:
         raise InputError(f"{problem.shape[0]:,} states is past the limit of {MAX_STATES:,}.")
     probs = checked_policy(problem, policy, problem.initial_policy)
-    with jax.enable_x64():
-        online = algorithm.average_reward
-        found = _on_policy(algorithm, problem, probs) if online else _off_policy(problem, probs)
-    return pd.DataFrame(found.values(), pd.Index(found), pd.Index(["value", "holds", "needs"]))
+    if hasattr(algorithm, "sigma") and not algorithm.average_reward:
+        raise InputError(
+            "The two time-scale theorems are about the average reward. Their paper states no "
+            "assumptions for objective='start-state'."
+        )
+    with float64_on_host():
+        if algorithm.average_reward:
+            found = _on_policy(algorithm, problem, probs)
+        else:
+            found = _off_policy(problem, probs) | _policy_class(algorithm, problem, probs)
+    table = pd.DataFrame(found.values(), pd.Index(found), pd.Index(["value", "holds", "needs"]))
+    first = "uniform" if problem.initial_policy is None else "initial"
+    return table.assign(policy=first if policy is None else "given")
 
 
 def _on_policy(algorithm: Any, problem: FiniteMDP, probs: np.ndarray) -> Findings:
@@ -100,13 +114,49 @@ def _off_policy(problem: FiniteMDP, probs: np.ndarray) -> Findings:
     return found
 
 
+def _policy_class(algorithm: object, problem: FiniteMDP, probs: np.ndarray) -> Findings:
+    """Theorem 3's terms, where probabilities alone determine the policy's scores."""
+    features = problem.features.policy
+    size = 0 if features is None else features.shape[1] * problem.shape[1]
+    if getattr(algorithm, "policy", None) is not None or size > MAX_POLICY_PARAMETERS:
+        warnings.warn(
+            "Theorem 3's rows are left out. They need a policy that is a table, or linear in the "
+            f"problem's features with at most {MAX_POLICY_PARAMETERS:,} parameters.",
+            stacklevel=3,
+        )
+        return {}
+    features = None if features is None else StateLinear.build(features, 1).features
+    free = (checked_policy(problem, None, problem.initial_policy) > 0) | (probs > 0)
+    visits = _exact(oracles.visitation, problem, probs).clip(0)
+    visits = visits * _reached(problem, probs)[:, None] / visits.sum()
+    q = _exact(oracles.q_values, problem, probs)
+    advantages = q - np.sum(probs * q, 1, keepdims=True)
+    free &= _reached(problem, free)[:, None]
+    least, fitted = compatible(features, free, probs, visits.sum(1), advantages)
+    # Where no action matters, the advantages are only Q's rounding errors.
+    error = _relative_error(fitted, advantages, visits, floor=1e-9 * np.abs(q).max())
+    return {
+        "fisher_eigenvalue": (least, least > 1e-14, "lambda_F > 0, at every step"),
+        "policy_error": (error, error < ROUNDING, "0, or a gap to the best policy"),
+    }
+
+
+def _reached(problem: FiniteMDP, taken: np.ndarray) -> np.ndarray:
+    """(S,): whether the pairs that are `taken` can lead there from a start."""
+    steps = np.asarray(state_chain(problem, taken > 0, problem.gamma * ~problem.terminated)) > 0
+    starts = np.flatnonzero(problem.initial)
+    return np.isfinite(csgraph.dijkstra(steps, indices=starts, min_only=True))
+
+
 def _exact(oracle: Callable[..., jax.Array], *arguments: FiniteMDP | np.ndarray) -> np.ndarray:
     return np.asarray(jax.jit(oracle)(*arguments))
 
 
-def _relative_error(fitted: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
+def _relative_error(
+    fitted: np.ndarray, truth: np.ndarray, weights: np.ndarray, floor: float = 0
+) -> float:
     error, size = (np.sqrt(np.sum(weights * table**2)) for table in (fitted - truth, truth))
-    return float(error / size if size > ROUNDING**2 else error)
+    return float(error / size if size > max(floor, ROUNDING**2) else error)
 
 
 def _recurrent_states(chain: np.ndarray) -> np.ndarray:

@@ -1,0 +1,22 @@
+"""Exact work that has to stay off an accelerator."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jaxoffpac.errors import InputError
+
+
+@contextlib.contextmanager
+def float64_on_host() -> Iterator[None]:
+    """JAX in double precision on this process's CPU, since a TPU has no float64 solve."""
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise InputError(
+            "This is solved in float64 on the CPU, which JAX was told not to use. Add cpu to "
+            "JAX_PLATFORMS, as in JAX_PLATFORMS=tpu,cpu."
+        ) from error
+    with jax.enable_x64(), jax.default_device(cpu):
+        yield
