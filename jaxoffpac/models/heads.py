@@ -45,6 +45,9 @@ class Categorical(struct.PyTreeNode):
     def mode(self, outputs: Array) -> Array:
         return jnp.argmax(outputs, -1)
 
+    def standardised(self, action: Vectors) -> Vectors:
+        return action
+
     def log_prob(self, outputs: Array, action: Array) -> Array:
         chosen = jnp.asarray(action)[..., None] == jnp.arange(self.outputs)
         return jnp.sum(chosen * jax.nn.log_softmax(outputs), -1)

@@ -19,7 +19,7 @@ from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.optimisers import Optimiser
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.base import Model
-from jaxoffpac.models.heads import Gaussian
+from jaxoffpac.models.heads import Gaussian, Head
 from jaxoffpac.models.networks import MLP, Scaling, StateLookup, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.pair_models import Network, Rows
@@ -36,6 +36,14 @@ ESTIMATORS = {
 }
 CRITIC_ONE = {"separate": Separate(), "joint": Joint(True), "gradient-dice": Joint(False)}
 CORRECTIONS = {"adjoint": repairs.Yielding, "forward": Forward}
+# Any other value needs linear critics.
+NETWORK_SETTINGS = {
+    "mode": "adjoint",
+    "form": "direct",
+    "critic_one": "separate",
+    "solver": "auto",
+    "project": False,
+}
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
 NETWORK_OPTIMISER = Optimiser(step=0.001, sgd_step=0.1, b2=0.999, eps=1e-16)
 BATCH_SIZES = 256, 4_096
@@ -54,7 +62,8 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
     # A floor that followed each batch's own shares would bias the flow equations.
     weights = (shares > 0) * np.maximum(shares, importance / batch_size)
     critics = Four(*(_finite_critic(settings, role, data, weights) for role in Four._fields))
-    _check_joint(settings, critics, data)
+    features = np.asarray(data.features.q), np.asarray(data.features.ratio)
+    check_joint(settings, critics, shared=np.array_equal(*features))
     critics = repairs.paired(critics)
     reweighted = None if np.allclose(importance, 1) else np.ravel(importance)[data.pairs]
     sampler = streams.Sampler.build(data, data.pairs, reweighted)
@@ -62,7 +71,7 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
     summary, policy = Summary.build(data, shares, weights), _softmax(settings, data, shares > 0)
     optimiser = LINEAR_OPTIMISER if settings.policy is None else NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)
-    parts = _chosen(settings, optimiser) | {"audit": Audit.build(settings, data, critics)}
+    parts = chosen_parts(settings, optimiser) | {"audit": Audit.build(settings, data, critics)}
     return Source(stream, summary, data.gamma, policy, critics, **parts)
 
 
@@ -91,7 +100,7 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     stream = kind(sampler, batch_size, HIDDEN_COLUMNS * rows, *logged)
     shares = np.bincount(data.states, data.weights, len(data.observations))[:, None]
     summary = Summary.build(data, shares, shares).replace(penalty=penalty)
-    parts = _chosen(settings, NETWORK_OPTIMISER)
+    parts = chosen_parts(settings, NETWORK_OPTIMISER)
     return Source(stream, summary, data.gamma, policy, critics, **parts)
 
 
@@ -99,14 +108,14 @@ def matched(source: Source, settings: Settings) -> Source:
     """`source` itself, unless it was prepared for an algorithm with other `_choices`."""
     choices, optimiser = source.origin
     borrowed = choices != _choices(settings)
-    return source.replace(**_chosen(settings, optimiser)) if borrowed else source
+    return source.replace(**chosen_parts(settings, optimiser)) if borrowed else source
 
 
 def _choices(settings: Settings) -> tuple[str, ...]:
     return settings.critic_one, settings.mode, settings.form, settings.iterate
 
 
-def _chosen(settings: Settings, optimiser: Optimiser) -> dict:
+def chosen_parts(settings: Settings, optimiser: Optimiser) -> dict:
     """The parts that hold no data."""
     actor = Penalised(Ascent(optimiser))
     return {
@@ -143,13 +152,17 @@ def _softmax(settings: Settings, data: Transitions, seen: np.ndarray) -> Softmax
     return Softmax.build(model, allowed, data.initial_policy, data.pinned)
 
 
+def policy_head(settings: Settings, data: Experience) -> Head:
+    if (std := settings.action_std) is None:
+        return data.head
+    if not isinstance(data.head, Gaussian) or checks.numbers("action_std", std, ()) <= 0:
+        raise InputError("action_std must be above 0, and the actions continuous.")
+    return data.head.replace(std=float(std))
+
+
 def _observed_policy(settings: Settings, data: Experience) -> ObservedPolicy:
     """The data's initial policy, or else a uniform one."""
-    head, std, given = data.head, settings.action_std, data.initial_policy
-    if std is not None:
-        if not isinstance(head, Gaussian) or checks.numbers("action_std", std, ()) <= 0:
-            raise InputError("action_std must be above 0, and the actions continuous.")
-        head = head.replace(std=float(std))
+    head, std, given = policy_head(settings, data), settings.action_std, data.initial_policy
     if given is None:
         architecture = MLP() if settings.policy is None else settings.policy
         return ObservedPolicy.build(architecture, head, Scaling.of(data.observations))
@@ -171,8 +184,7 @@ def _shapes(model: Model) -> list[tuple[int, ...]]:
 
 
 def _check_networks(settings: Settings) -> None:
-    plain = {"mode": "adjoint", "form": "direct", "critic_one": "separate", "solver": "auto"}
-    for name, value in (plain | {"project": False}).items():
+    for name, value in NETWORK_SETTINGS.items():
         if getattr(settings, name) != value:
             raise InputError(
                 f"{name}={getattr(settings, name)!r} is for tables and arrays of features. "
@@ -180,10 +192,10 @@ def _check_networks(settings: Settings) -> None:
             )
 
 
-def _check_joint(settings: Settings, critics: Four[Critic], data: Transitions) -> None:
+def check_joint(settings: Settings, critics: Four[Critic], shared: bool) -> None:
+    """`shared` says whether Q and the ratio have the same features."""
     needed = {"separate": (), "joint": critics[:2], "gradient-dice": critics[1:2]}
     if not all(isinstance(critic, LinearCritic) for critic in needed[settings.critic_one]):
         raise InputError(f"critic_one='{settings.critic_one}' needs its critics on and learned.")
-    features = np.asarray(data.features.q), np.asarray(data.features.ratio)
-    if settings.critic_one == "joint" and not np.array_equal(*features):
+    if settings.critic_one == "joint" and not shared:
         raise InputError("critic_one='joint' needs the same features for Q and the ratio.")

@@ -39,6 +39,8 @@ class Batch(struct.PyTreeNode):
     """Once actions are sampled, the `probs` that they were drawn from."""
     rows: Rows | None = None
     """What a `Model` is applied to, to fill this batch's tables."""
+    curves: dict[str, Array] = struct.field(default_factory=dict)
+    """What a sweep should record of this draw."""
 
     @property
     def sampled(self) -> bool:

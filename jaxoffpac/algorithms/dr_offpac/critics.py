@@ -130,13 +130,20 @@ def complete(critic: Critic) -> bool:
 def linear_critic(
     role: str, features: np.ndarray | None, weights: np.ndarray, solver: str, whiten: bool
 ) -> LinearCritic:
-    """Resolve `auto` to the fastest solver that cannot diverge on these features."""
     if features is None:
         kind, model, size, stable = TableCritic, Table.build(weights, whiten), weights.size, True
     else:
         kind, model = LinearCritic, Linear.build(features, weights, whiten)
         size = model.features.shape[-1]
         stable = whiten and model.complete
+    return kind(model, role, chosen_solver(solver, size, stable))
+
+
+def chosen_solver(solver: str, size: int, stable: bool) -> str:
+    """Resolve `auto` to the fastest solver that cannot diverge on `size` features.
+
+    `stable` says that td cannot.
+    """
     if solver == "auto":
         solver = "td" if stable else "lstd" if size <= MAX_AUTO_LSTD_FEATURES else "gtd"
     if solver == "lstd" and size > MAX_LSTD_FEATURES:
@@ -144,4 +151,4 @@ def linear_critic(
             f"solver 'lstd' takes at most {MAX_LSTD_FEATURES:,} features or pairs, and a "
             f"critic has {size:,}. Use 'td' or 'gtd'."
         )
-    return kind(model, role, solver)
+    return solver

@@ -37,7 +37,7 @@ class Settings(Algorithm):
     """beta for Critic III."""
     batch_size: int | None = count(None, high=2**22)
     """Transitions, and start states, per step. Default: half the pairs, from 256 to 4,096.
-    On `Experience` it is 128, or 2,048 if the observations are few."""
+    On `Experience` it is 128, or 2,048 if the observations are few. On an environment, 32."""
     optimizer: Literal["adam", "sgd"] | Any = static("adam")
     """The actor's: a name, any optax optimiser, or a function from `actor_step` to one."""
     estimator: Literal["DR", "I", "II", "III"] = static("DR")
@@ -88,6 +88,8 @@ class Settings(Algorithm):
     lazy_rows: bool = changed(True, formerly=False)
     """On tables with at least 12 states per transition of a batch, visit only the rows that are
     drawn. Adam makes up for a row's missed steps when it is next drawn, which is nearly exact."""
+    buffer_size: int | None = count(None, high=2**24)
+    """On an environment, how many of the latest transitions are replayed. Default: 50,000."""
 
     def check(self) -> None:
         super().check()

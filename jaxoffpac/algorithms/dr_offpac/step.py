@@ -13,10 +13,12 @@ from jaxoffpac.algorithms.dr_offpac.assembly import finite_source, matched, obse
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
+from jaxoffpac.algorithms.dr_offpac.online.assembly import replay_source
 from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, Source, State
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.errors import InputError
+from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
@@ -26,7 +28,10 @@ DIVERGED_NORM = 1e4
 
 
 class DROffPAC(Settings):
-    """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`."""
+    """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`.
+
+    On an `Environment` each step also acts once, and the batches come from a replay buffer.
+    """
 
     @classmethod
     def paper(cls, **settings: Any) -> Self:
@@ -43,7 +48,7 @@ class DROffPAC(Settings):
         )
         return preset.replace(**settings)
 
-    def prepare(self, problem: FiniteMDP | Transitions | Experience) -> Source:
+    def prepare(self, problem: FiniteMDP | Transitions | Experience | Environment) -> Source:
         self.check()
         match problem:
             case FiniteMDP():
@@ -53,8 +58,11 @@ class DROffPAC(Settings):
                 return finite_source(self, problem)
             case Experience():
                 return observed_source(self, problem)
+            case Environment():
+                return replay_source(self, problem)
         raise InputError(
-            f"DR-Off-PAC needs a FiniteMDP or Transitions, or Experience, not {problem!r:.60}."
+            "DR-Off-PAC needs a FiniteMDP or Transitions, or Experience or an Environment, "
+            f"not {problem!r:.60}."
         )
 
     def init(self, key: Array, source: Source) -> State:
@@ -73,7 +81,7 @@ class DROffPAC(Settings):
         gradient, estimate, state = self.learn(state, scene.batch, scene.source, pace)
         ascent = jax.tree.map(lambda leaf: leaf / source.summary.reward_range, gradient)
         state = widen(source.actor.update(state, ascent, scene, noise))
-        return state, {"estimate": estimate}
+        return state, {"estimate": estimate} | batch.curves
 
     def learn(
         self, state: State, batch: Batch, source: Source, pace: Array | None = None
@@ -125,7 +133,7 @@ class DROffPAC(Settings):
     def memory_advice(self) -> str:
         if self.mode == "forward":
             return "Forward mode keeps two critics per policy parameter. Use mode='adjoint'."
-        return "Use a smaller batch_size or fewer features."
+        return "Use a smaller batch_size or fewer features, or online a smaller buffer_size."
 
     def _rows(self, source: Source) -> rows.Rows:
         # A variant's own step may count on tables of all the states.

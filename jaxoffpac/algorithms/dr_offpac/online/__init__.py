@@ -1,0 +1,1 @@
+"""DR-Off-PAC on an `Environment`: it acts, remembers, and learns from what it remembers."""

@@ -1,0 +1,105 @@
+"""Linear critics on real-valued inputs, which the paper's solvers and forward mode need."""
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four
+from jaxoffpac.models.bases import RandomFourier
+from jaxoffpac.models.pair_models import Rows
+
+# Of the mean variance. What random actions never vary would otherwise be magnified without bound.
+RIDGE = 0.1
+
+
+class Basis(struct.PyTreeNode):
+    """A constant and whitened Fourier features, with weights for each discrete action.
+
+    It has the methods of `Linear` once it is `on` a batch.
+    """
+
+    fourier: RandomFourier = struct.field(pytree_node=False)
+    columns: int = struct.field(pytree_node=False)
+    centre: np.ndarray
+    whitening: np.ndarray
+    features: Array | None = None
+    """(rows, 1, k), or (rows, drawn actions, k) if the actions are continuous."""
+    shares: Array | float = 0.0
+    """The batch's own distribution over its table."""
+    complete: ClassVar[bool] = False
+
+    @classmethod
+    def build(cls, fourier: RandomFourier, inputs: np.ndarray, columns: int) -> Self:
+        """Whitened on a sample of standardised inputs, (N, d)."""
+        raw = np.asarray(_raw(fourier, inputs), float)
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(raw.T)))
+        spreads = np.sqrt(variances.clip(0) + RIDGE * max(variances.mean(), 1e-6))
+        return cls(fourier, columns, raw.mean(0), axes / spreads)
+
+    def on(self, batch: Batch) -> Self:
+        assert batch.rows is not None
+        logged, rest = self._encode(batch.rows)
+        logged = jnp.broadcast_to(logged, (len(logged), *rest.shape[1:]))
+        return self.replace(features=jnp.concatenate([logged, rest]), shares=batch.spread(1.0))
+
+    def init(self, key: Array) -> Array:
+        return self.constant(0.0)
+
+    def constant(self, level: Array | float) -> Array:
+        return jnp.zeros((self.fourier.count + 1, self.columns)).at[0].set(level)
+
+    def apply(self, params: Array, rows: Rows | None = None) -> Array:
+        assert self.features is not None, "A basis needs a batch's rows."
+        return jnp.dot(self.features, params, precision="highest").reshape(len(self.features), -1)
+
+    def ascend(self, params: Array, rows: Rows | None, table: Array) -> Array:
+        return params + self.correlate(table)
+
+    def correlate(self, table: Array) -> Array:
+        return jax.linear_transpose(self.apply, self.constant(0.0))(table)[0]
+
+    def fit(self, table: Array) -> Array:
+        return self.correlate(self.shares * table)
+
+    def spans(self, other: Self) -> bool:
+        return self.fourier == other.fourier
+
+    def rewhiten(self, vector: Array, density: Array) -> Array:
+        # One batch cannot tell a covariance, so only the density's largest effect is taken out.
+        return vector / jnp.maximum(jnp.max(jnp.where(self.shares > 0, density, 0)), 1)
+
+    def stretch(self) -> Array:
+        return jnp.sqrt(self.columns / RIDGE)
+
+    def _encode(self, rows: Rows) -> list[Array]:
+        def encode(inputs: Array) -> Array:
+            raw = _raw(self.fourier, inputs.reshape(-1, inputs.shape[-1])) - self.centre[None]
+            white = jnp.dot(raw, self.whitening, precision="highest")
+            # No input may be longer than the walk's were on average, or a step would overshoot.
+            white /= jnp.maximum(jnp.sqrt(jnp.mean(white**2, -1, keepdims=True)), 1)
+            features = jnp.pad(white, ((0, 0), (1, 0)), constant_values=1)
+            return features.reshape(len(inputs), -1, features.shape[-1])
+
+        return [encode(jnp.asarray(inputs)) for inputs in (rows.logged, rows.inputs)]
+
+
+def on_rows(critics: Four[Critic], batch: Batch) -> Four[Critic]:
+    """`critics`, with each `Basis` on this batch."""
+
+    def placed(critic: Critic) -> Critic:
+        match critic:
+            case LinearCritic(model=Basis() as basis):
+                return critic.replace(model=basis.on(batch))
+        return critic
+
+    return Four(*map(placed, critics))
+
+
+def _raw(fourier: RandomFourier, inputs: Array | np.ndarray) -> Array:
+    return jax.vmap(fourier.features)(jnp.asarray(inputs))
