@@ -6,6 +6,7 @@ from jaxoffpac.algorithms.base import Algorithm, count, number, static
 from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.dr_offpac.settings import Given
+from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.backend.noise import draw_noise
 from jaxoffpac.errors import InputError
@@ -40,6 +41,7 @@ __all__ = [
     "InputError",
     "Interrupted",
     "RandomFourier",
+    "Reinforce",
     "SweepResult",
     "TileCoding",
     "Transitions",

@@ -17,6 +17,7 @@ from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
@@ -35,11 +36,13 @@ ALGORITHMS: dict[str, Algorithm] = {
     "ace": ACE(),
     "two-timescale": TwoTimescale(),
     "decoupled": Decoupled(),
+    "reinforce": Reinforce(),
 }
-# Models, and the settings that only concern them, are given in Python.
+# Models are given in Python, as is the `Experience` that behaviour_share is about.
 MODELS = "policy", "critic", "q", "ratio", "grad_q", "grad_ratio"
-FOR_MODELS = "behaviour_share", "target_step", "ratio_clip", "action_std"
-FLAG_TYPES: dict[str, object] = dict.fromkeys((*MODELS, *FOR_MODELS), tyro.conf.Suppress[object])
+FLAG_TYPES: dict[str, object] = dict.fromkeys(
+    (*MODELS, "behaviour_share"), tyro.conf.Suppress[object]
+)
 FLAG_TYPES["optimizer"] = Literal["adam", "sgd"]
 SO_FAR = "so-far"
 WORDS = {"true": True, "false": False, "none": None}
@@ -60,7 +63,7 @@ class Sweep:
     the result an `algorithm` axis, and each takes the settings that are given."""
     seeds: int = 16
     steps: int | None = None
-    """Default: 10,000 off-policy and a million online."""
+    """Default: 10,000 off-policy, and a million for two-timescale and its baselines."""
     gamma: float | None = None
     """Default: the problem's own, or 0.99 for a file or an environment."""
     grid: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
