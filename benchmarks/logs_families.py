@@ -156,6 +156,45 @@ class Customers:
             )
         return self.truths[1] + float(np.mean((values - logged) @ starts))
 
+    @property
+    def rivals(self) -> dict[str, Any]:
+        """Policies to compare: the rule, one that is much like it, and one that is not."""
+        return {
+            "rule": self.rule,
+            "variant": lambda rows: np.where(rows.age > 55, ACTIONS[1], self.rule(rows)),
+            "constant": lambda rows: np.full(len(rows), ACTIONS[0]),
+        }
+
+    def rival_value(self, name: str) -> float:
+        return self.true_value(lambda rows: self.chances(self.rivals[name](rows)))
+
+    def decisions(self, policy: Callable[[pd.DataFrame], np.ndarray]) -> pd.DataFrame:
+        """Many logged decisions, each with its `weight` and the policy's true `gain` over it."""
+        people = TRUTH_EPISODES // (1 if self.horizon == 1 else 20)
+        alone = dataclasses.replace(self, per_unit=1)
+        rows = alone.play(self.logger, people, self.cut, np.random.default_rng(0))
+        q, moods = self.means(rows), np.linspace(-4, 4, 41)
+
+        def onward(mood: np.ndarray) -> np.ndarray:
+            """(n, A, moods): the discounted chance of going on with each mood."""
+            gaps = moods - (0.6 * mood[:, None] + self._drawn["moves"])[..., None]
+            stays = self.gamma * (1 - 2 * self.leaving * special.expit(-mood))
+            return stays[:, None, None] * special.softmax(-(gaps**2) / (2 * 0.7**2), -1)
+
+        if self.horizon != 1:
+            grid = [rows[rows.step == 0].assign(mood=mood) for mood in moods]
+            means = np.stack([self.means(each) for each in grid], 1)
+            taken = np.stack([self.chances(policy(each)) for each in grid], 1)
+            values, moves = np.zeros((people, len(moods))), onward(moods)
+            for step in range(self.horizon or LONGEST)[::-1]:
+                if self.horizon or not step:
+                    at = (rows.step == step).to_numpy() | (not self.horizon)
+                    ahead = values[rows.episode[at]]
+                    q[at] += np.einsum("nam,nm->na", onward(rows.mood[at].to_numpy()), ahead)
+                values = np.sum(taken * (means + np.tensordot(values, moves, (1, 2))), -1)
+        gains = np.sum((self.chances(policy(rows)) - self.logger(rows)) * q, 1)
+        return rows.assign(gain=gains, weight=self.gamma**rows.step / people)
+
     def chances(self, labels: np.ndarray) -> np.ndarray:
         return 1.0 * (labels[:, None] == ACTIONS[: len(self._drawn["moves"])])
 
@@ -226,6 +265,31 @@ class Labelled:
             targets = mdp.rewards + self.gamma * ~mdp.terminated * values[mdp.next_states]
             values = np.bincount(mdp.states, chances * targets, len(values))
         return float(mdp.initial @ values)
+
+    @property
+    def rivals(self) -> dict[str, Any]:
+        probs, first = self.problem[1], np.eye(3)[0]
+        variant = np.where(np.arange(len(probs))[:, None] < 4, np.roll(probs, 1, 1), probs)
+        return {"rule": probs, "variant": variant, "constant": np.tile(first, (len(probs), 1))}
+
+    def rival_value(self, name: str) -> float:
+        return self.true_value(self.rivals[name])
+
+    def decisions(self, probs: np.ndarray) -> pd.DataFrame:
+        """Each state at each step, with its `weight` in the log and the policy's true `gain`."""
+        mdp, size = self.problem[0], len(probs)
+        discounts, values, gains = self.gamma * ~mdp.terminated, np.zeros(size), []
+        for _ in range(self.horizon or 1_000):
+            targets = mdp.probabilities * (mdp.rewards + discounts * values[mdp.next_states])
+            q = np.bincount(mdp.pairs, targets, probs.size).reshape(probs.shape)
+            values = np.sum(probs * q, 1)
+            gains.insert(0, values - np.sum(mdp.behaviour * q, 1))
+        moves = np.ravel(mdp.behaviour)[mdp.pairs] * mdp.probabilities * discounts
+        weights = [np.asarray(mdp.initial)]
+        while len(weights) < (self.horizon or self.cut):
+            weights.append(np.bincount(mdp.next_states, moves * weights[-1][mdp.states], size))
+        columns = {"weight": np.ravel(weights), "gain": np.ravel(gains[: len(weights)])}
+        return pd.DataFrame({"state": np.tile(np.arange(size), len(weights)), **columns})
 
     def case(self, seed: int) -> Case:
         mdp, probs = self.problem

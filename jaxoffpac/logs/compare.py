@@ -13,7 +13,7 @@ from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
 from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.structure import Decisions
-from jaxoffpac.logs.verdict.assessment import Appraisal, Baseline, appraise, explained
+from jaxoffpac.logs.verdict.assessment import Baseline, appraise, explained
 from jaxoffpac.logs.verdict.comparison import Comparison
 from jaxoffpac.logs.verdict.differences import Entrant, differences_of, leader_of
 from jaxoffpac.logs.verdict.groups import explain
@@ -56,17 +56,16 @@ def compare(
     chosen = choose_learner(learner, decisions, choices[next(iter(rivals or found))], critic_steps)
     baseline = Baseline(log, decisions, chosen)
 
-    def appraised(name: str) -> Appraisal:
-        return appraise(log, decisions, choices[name], chosen, found[name].omitted, baseline)
-
-    entrants, reports = {}, {}
+    entrants, reports, leading = {}, {}, {}
     for name in found:
-        appraisal, words = appraised(name), explain(decisions, choices[name]).policy_in_words
+        appraisal = appraise(log, decisions, choices[name], chosen, found[name].omitted, baseline)
+        words = explain(decisions, choices[name]).policy_in_words
         entrants[name] = Entrant.of(appraisal, decisions.log.units, len(found))
         reports[name] = replace(appraisal.report, policy_in_words=words)
-    # Fitted again, since the critics of many policies would not all fit in memory.
-    leader = leader_of(entrants)
-    reports[leader] = explained(appraised(leader), decisions, choices[leader])
+        if name == leader_of(entrants):  # The critics of many policies would not fit in memory.
+            leading = {name: appraisal}
+    ((leader, appraisal),) = leading.items()
+    reports[leader] = explained(appraisal, decisions, choices[leader])
     return Comparison(
         {name: replace(each, settings=settings) for name, each in reports.items()},
         differences_of(entrants, decisions.log.units, reports[leader].rounding),
