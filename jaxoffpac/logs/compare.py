@@ -11,7 +11,6 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.evaluate import prepared
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
-from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.structure import Decisions
 from jaxoffpac.logs.verdict.assessment import Baseline, appraise, explained
 from jaxoffpac.logs.verdict.comparison import Comparison
@@ -51,7 +50,7 @@ def compare(
     found = {name: _read(name, reader, decisions) for name, reader in readers}
     choices = {name: each.choices for name, each in found.items()}
     # Critics that saw the logged action itself would find every other policy uncovered.
-    rivals = {name: each for name, each in choices.items() if not _is_the_log(each, decisions)}
+    rivals = {name: each for name, each in choices.items() if not each.copies_the_log(decisions)}
     choices |= {name: replace(each, rivals=(*rivals.values(),)) for name, each in rivals.items()}
     chosen = choose_learner(learner, decisions, choices[next(iter(rivals or found))], critic_steps)
     baseline = Baseline(log, decisions, chosen)
@@ -66,8 +65,10 @@ def compare(
             leading = {name: appraisal}
     ((leader, appraisal),) = leading.items()
     reports[leader] = explained(appraisal, decisions, choices[leader])
+    for name, report in reports.items():
+        reports[name] = replace(report, settings=settings, is_in_sample=found[name].is_in_sample)
     return Comparison(
-        {name: replace(each, settings=settings) for name, each in reports.items()},
+        reports,
         differences_of(entrants, decisions.log.units, reports[leader].rounding),
         {name: each.joint_gain for name, each in entrants.items()},
         leader,
@@ -82,13 +83,6 @@ def check_names(names: Sequence[str]) -> None:
         )
     if twice := [name for place, name in enumerate(names) if name in names[:place]]:
         raise InputError(f"Two policies are named '{twice[0]}'. Each needs a name of its own.")
-
-
-def _is_the_log(choices: Choices, decisions: Decisions) -> bool:
-    """Whether the policy takes the logged action in every row."""
-    if not decisions.num_actions:
-        return False
-    return bool((choices.table[choices.index[: len(decisions)], decisions.actions] == 1).all())
 
 
 def _readers(

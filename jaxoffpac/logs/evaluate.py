@@ -53,7 +53,7 @@ def evaluate(
     report = assess(log, decisions, found.choices, learner, critic_steps, found.omitted)
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
-    return dataclasses.replace(report, settings=settings)
+    return dataclasses.replace(report, settings=settings, is_in_sample=found.is_in_sample)
 
 
 def prepared(

@@ -111,7 +111,7 @@ def improve(
         diagnostics=report.diagnostics | {"policy_class": learned.kind},
         log=summarise(log, settings.min_count) | {"assumptions": notes},
         settings=used | learned.used,
-        policy=learned.policy,
+        policy=dataclasses.replace(learned.policy, learned_from=log.fingerprint()),
         policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
         sections=(*report.sections, *sections),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -144,6 +145,10 @@ class Log:
         if self.unit_kind == "episodes":
             return self.episodes
         return np.arange(len(self)) * min(BLOCKS, len(self)) // len(self)
+
+    def fingerprint(self) -> str:
+        """The same whenever these decisions are read, whichever columns describe them."""
+        return hashlib.sha256(self.rewards.tobytes() + self.actions.tobytes()).hexdigest()
 
     def private_share(self, codes: np.ndarray) -> float:
         """The share of rows whose code occurs in no other unit, as an identifier's does."""

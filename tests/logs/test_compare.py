@@ -84,6 +84,7 @@ def test_policies_that_act_alike_differ_by_nothing():
     )
     assert [each.interval for each in found.differences] == [pytest.approx((0, 0, 0))] * 3
     assert found.best is None
+    assert found.verdict == "'rule', 'call' and 'advice' act alike on this log."
 
 
 def test_the_logged_actions_as_a_policy_gain_nothing_and_spoil_no_other(offers):
@@ -91,6 +92,24 @@ def test_the_logged_actions_as_a_policy_gain_nothing_and_spoil_no_other(offers):
     assert found.policies["offer"].gain.estimate == pytest.approx(0, abs=1e-9)
     assert found.trusted
     assert found.difference("call", "wait")[:5] == offers.difference("call", "wait")[:5]
+
+
+def test_the_logged_actions_earn_the_logged_return_whatever_their_propensities():
+    log = jo.read_log(
+        trial().assign(p=1 / 3), one_step=True, action="offer", reward="profit", propensity="p"
+    )
+    report = jo.evaluate(log, policy_column="offer")
+    assert (report.value, report.gain, report.trusted) == (report.logged, (0, 0, 0), True)
+
+
+def test_a_policy_is_known_on_the_log_that_it_learned_from(tmp_path):
+    rows = trial(effects=(0, 0, 1))
+    jo.improve(read(rows), rules=1, all_data=True).save(tmp_path)
+    here = jo.compare(read(rows), {"tree": tmp_path}, always=["wait"])
+    assert "'tree' was learned from this very log" in here.next_step
+    assert len(here.to_dict()["caveats"]) == 1
+    assert "this very log" in jo.evaluate(read(rows), tmp_path).next_step
+    assert not jo.evaluate(read(trial(seed=1)), tmp_path).to_dict()["caveats"]
 
 
 def test_over_several_steps_differences_hold_the_exact_ones():

@@ -31,6 +31,12 @@ class Choices:
         """Whose choices the critics see. Whatever swayed a policy may have swayed the log too."""
         return [each for each in self.rivals or [self] if each.looks_further]
 
+    def copies_the_log(self, decisions: Decisions) -> bool:
+        """Whether it takes the logged action in every row, as the log's own column of them does."""
+        if not self.looks_further or decisions.num_actions < 2:
+            return False
+        return bool((self.table[self.index[: len(decisions)], decisions.actions] == 1).all())
+
     @classmethod
     def everywhere(cls, decisions: Decisions, probs: np.ndarray) -> Self:
         return cls(probs[None], np.zeros(len(decisions.steps), np.int32))

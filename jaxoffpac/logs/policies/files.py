@@ -49,6 +49,7 @@ def _details(policy: Policy) -> dict[str, object]:
         "architecture": architecture,
         "schema": dataclasses.asdict(policy.schema),
         "max_share": dict(policy.max_share),
+        "learned_from": policy.learned_from,
     }
 
 
@@ -64,7 +65,8 @@ def load_policy(folder: str | Path) -> Policy:
         )
         schema = Schema(states, actions, tuple(saved["features"]), tuple(categories))
         policy = KINDS[architecture["kind"]](schema, architecture, npz.read_arrays(folder / ARRAYS))
-        return dataclasses.replace(policy, max_share=dict(manifest.get("max_share", {})))
+        budget, origin = dict(manifest.get("max_share", {})), str(manifest.get("learned_from", ""))
+        return dataclasses.replace(policy, max_share=budget, learned_from=origin)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"The policy in {folder} is damaged: {error}") from error
 

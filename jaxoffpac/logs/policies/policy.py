@@ -50,6 +50,8 @@ class Policy(abc.ABC):
     schema: Schema = dataclasses.field(repr=False)
     max_share: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
     """The budget that its probabilities were made to keep."""
+    learned_from: str = dataclasses.field(default="", kw_only=True, repr=False)
+    """The fingerprint of its log."""
 
     @abc.abstractmethod
     def probs(self, states: States) -> np.ndarray:

@@ -31,6 +31,9 @@ CONTINUOUS_CAVEAT = (
     "No row takes exactly the policy's action, so the critics smooth over nearby ones. The "
     "intervals can miss a sharp peak or step there, and then cover the truth less often."
 )
+COPIED = (
+    "The policy takes the logged action in every row, so it was taken to be the logging policy."
+)
 
 
 class Appraisal(NamedTuple):
@@ -102,6 +105,8 @@ def appraise(
 ) -> Appraisal:
     """Several policies on the same rows can share a `baseline`."""
     baseline = baseline or Baseline(whole, decisions, learner)
+    if choices.copies_the_log(decisions):
+        return _as_logged(baseline)
     log, units = decisions.log, decisions.log.units
     critics = learner.critics(decisions, choices)
     value, logged = scores.policy_value(decisions, critics), baseline.logged
@@ -167,6 +172,27 @@ def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int)
         policy_in_words=words,
         groups=groups,
     )
+
+
+def _as_logged(baseline: Baseline) -> Appraisal:
+    """A policy that did just what was logged has earned just what was logged."""
+    whole, decisions, logged = baseline.whole, baseline.decisions, baseline.logged
+    critics = scores.logging_critics(decisions, baseline.learner)
+    surprises = scores.extreme_surprises(whole, decisions.log, critics.noise)
+    interval = _possible(logged.interval(decisions.log.units, surprises), whole, decisions)
+    notes = [*_notes(whole, decisions, critics), COPIED]
+    report = Report(
+        value=interval,
+        logged=interval,
+        gain=Interval(0.0, 0.0, 0.0),
+        warnings=[*baseline.warnings],
+        diagnostics=_diagnostics(decisions, critics, None),
+        changes=[],
+        log=summarise(whole) | {"assumptions": notes},
+        settings={},
+    )
+    no_lead = logged.minus(logged)._replace(unseen_variance=0.0)
+    return Appraisal(report, logged, [no_lead], critics, surprises)
 
 
 def _errs_by_step(decisions: Decisions, critics: Critics) -> bool:

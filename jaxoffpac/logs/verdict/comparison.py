@@ -11,7 +11,7 @@ from jaxoffpac.logs.verdict.conditions import MOST_LISTED, listing
 from jaxoffpac.logs.verdict.differences import Difference
 from jaxoffpac.logs.verdict.intervals import Interval
 from jaxoffpac.logs.verdict.page import Opening, report_folder
-from jaxoffpac.logs.verdict.report import Report
+from jaxoffpac.logs.verdict.report import FRESH, IN_SAMPLE, Report
 from jaxoffpac.logs.verdict.sections import (
     BLUE,
     GREY,
@@ -76,6 +76,11 @@ class Comparison:
         return [_for_whom(texts, len(self.policies)) for texts in kinds.values()]
 
     @property
+    def caveats(self) -> list[str]:
+        each = (report.caveats_for(_named([name])) for name, report in self.policies.items())
+        return list(dict.fromkeys(text for texts in each for text in texts))
+
+    @property
     def verdict(self) -> str:
         leader, sound = _named([self.leader]), [n for n in self._ranked if self.policies[n].trusted]
         if not sound:
@@ -84,11 +89,15 @@ class Comparison:
             return f"No difference is established: only the estimate for {leader} can be trusted."
         doubtful = [name for name in self._ranked if name not in sound]
         aside = f" The log cannot judge {_named(doubtful, 'or')}." if doubtful else ""
-        beaten = {each.second for each in self._leads if each.better}
-        if close := [name for name in sound[1:] if name not in beaten]:
+        alike = [self.leader, *(d.second for d in self._leads if d.is_nil and d.second in sound)]
+        beaten = [each.second for each in self._leads if each.better]
+        if close := [name for name in sound if name not in alike + beaten]:
             rest = f"{leader} leads, but {_named(close)} may be as good"
             return f"No policy is clearly the best: {rest}.{aside}"
-        return f"The best is {leader}: it is clearly better than {_named(sound[1:])}.{aside}"
+        if len(alike) > 1:
+            rest = f", and are clearly better than {_named(beaten)}" if beaten else ""
+            return f"{_named(alike)} act alike on this log{rest}.{aside}"
+        return f"The best is {leader}: it is clearly better than {_named(beaten)}.{aside}"
 
     @property
     def next_step(self) -> str:
@@ -97,7 +106,10 @@ class Comparison:
             return report.next_step
         if not self._beats_the_log:
             return "Keep to what was logged: none of these policies is shown to be better than it."
-        close = any(not d.better and self.policies[d.second].trusted for d in self._leads)
+        if report.is_in_sample:
+            return f"{IN_SAMPLE.format(leader)} {FRESH}"
+        unsettled = (each for each in self._leads if not (each.better or each.is_nil))
+        close = any(self.policies[each.second].trusted for each in unsettled)
         return report.sensitivity.advice(leader) + close * (
             " If one that may be as good is simpler or cheaper, this log is no reason against it."
         )
@@ -141,7 +153,8 @@ class Comparison:
             "contenders": self.contenders,
             "trusted": self.trusted,
             "warnings": self.warnings,
-            **{key: reports[self.leader][key] for key in ("caveats", *OF_LEADER)},
+            "caveats": self.caveats,
+            **{key: reports[self.leader][key] for key in OF_LEADER},
         }
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
@@ -157,7 +170,7 @@ class Comparison:
             self.warnings,
             f"The leader, {leader}",
         )
-        table = Grid(self._rows, HEADER), *(Paragraph(text, True) for text in report.caveats)
+        table = Grid(self._rows, HEADER), *(Paragraph(text, True) for text in self.caveats)
         plot = Plot("Each policy's gain over the log", self.plot, self._height)
         words = [(name, self.policies[name].policy_in_words) for name in self._ranked[1:]]
         sections = [
@@ -176,7 +189,7 @@ class Comparison:
         lines += [*_aligned([bar[:3] for bar in self._bars()]), ""]
         lines += [self.verdict, self._lead_over_the_log]
         lines += [f"Warning: {text}" for text in self.warnings]
-        lines += [f"Caveat: {text}" for text in report.caveats]
+        lines += [f"Caveat: {text}" for text in self.caveats]
         lines += ["", f"Next: {self.next_step}", ""]
         if report.diagnostics["horizon"] == 1:
             lines.append(f"Hidden causes: {report.sensitivity.in_words}")
@@ -242,12 +255,15 @@ class Comparison:
         for each in shown if len(shown) <= MOST_SHOWN else shown[: len(places) - 1]:
             trusted = self.policies[each.first].trusted and self.policies[each.second].trusted
             detail = "Clear" if each.better else "Not clear" if trusted else "Not trusted"
-            if len(shown) > 1:
+            if each.is_nil:
+                detail = "They act alike on this log"
+            elif len(shown) > 1:
                 low, high = (each.interval.rounded(end, scale) for end in each.joint[1:])
                 detail += f". Joint interval: {low} to {high}"
             title = f"{_named([each.first])} minus {_named([each.second])}"
             colour = BLUE if each.better else GREY if trusted else ORANGE
-            bars.append(Bar(title, each.interval.in_words(scale), detail, each.interval, colour))
+            figures = "0" if each.is_nil else each.interval.in_words(scale)
+            bars.append(Bar(title, figures, detail, each.interval, colour))
         return bars
 
 

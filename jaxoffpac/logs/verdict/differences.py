@@ -32,6 +32,11 @@ class Difference(NamedTuple):
     def joint(self) -> Interval:
         return Interval(self.estimate, self.joint_low, self.joint_high)
 
+    @property
+    def is_nil(self) -> bool:
+        """Whether the two have the same score in every row."""
+        return self.low == self.high == 0
+
     def swapped(self) -> "Difference":
         first, second, estimate, low, high, joint_low, joint_high, better = self
         return Difference(second, first, -estimate, -high, -low, -joint_high, -joint_low, better)
@@ -78,6 +83,8 @@ def differences_of(
         alone, joint = (
             paired.interval(units, (min(both), max(both)), TAIL / n) for n in (1, len(pairs))
         )
+        if max(map(abs, alone)) <= rounding:
+            alone = joint = Interval(0.0, 0.0, 0.0)
         better = first if joint.low > rounding else second if joint.high < -rounding else None
         trusted = one.trusted and other.trusted
         found.append(Difference(first, second, *alone, *joint[1:], better if trusted else None))

@@ -48,13 +48,14 @@ class Opening(NamedTuple):
 
     def html(self) -> str:
         warnings = "".join(f"<p><b>Warning:</b> {escape(text)}</p>" for text in self.warnings)
+        words = self.policy_in_words
+        policy = Section(self.policy_title, "", [(Listing if "\n" in words else Paragraph)(words)])
         parts = (
             f"<header><h1>{escape(self.title)}</h1>",
             f'<div class="verdict{" good" * self.is_good}">',
             f"<p><strong>{escape(self.verdict)}</strong></p>{Paragraph(self.figures).html()}</div>",
             f"<p><b>What to do next:</b> {escape(self.next_step)}</p>",
-            Section(self.policy_title, "", [Listing(self.policy_in_words)]).html()
-            * bool(self.policy_in_words),
+            policy.html() * bool(words),
             f'<div class="warnings">{warnings}</div>' * bool(warnings),
             "</header>",
         )

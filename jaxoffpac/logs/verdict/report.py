@@ -8,6 +8,7 @@ from jaxoffpac.logs.policies.files import write_policy
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.verdict import findings
 from jaxoffpac.logs.verdict.changes import Change
+from jaxoffpac.logs.verdict.conditions import listing
 from jaxoffpac.logs.verdict.groups import Group
 from jaxoffpac.logs.verdict.intervals import NEGLIGIBLE, Interval
 from jaxoffpac.logs.verdict.page import Opening, report_folder
@@ -18,6 +19,8 @@ Setting = str | float | tuple[int, ...]
 
 # To be established in four logs of five, a gain must be so many of its interval's half widths.
 POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
+IN_SAMPLE = "{} was learned from this very log, and so may look better here than it is."
+FRESH = "Go by the report that improve gave, or value it on a log that it has not seen."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,6 +51,8 @@ class Report:
     """Who gets what, and where the gain comes from. Each row is in one."""
     sensitivity: Sensitivity = UNTESTED
     """How strong a hidden cause would have to be to overturn the gain."""
+    is_in_sample: bool = False
+    """Whether the policy was learned from the log that values it."""
 
     @property
     def trusted(self) -> bool:
@@ -76,6 +81,8 @@ class Report:
             return "Before you use the policy, evaluate it on a log that it has not seen."
         if not self.trusted:
             return "Do not act on these figures. Mend what the warnings name, and run this again."
+        if self.gain_established and self.is_in_sample:
+            return f"{IN_SAMPLE.format('The policy')} {FRESH}"
         if self.gain_established:
             return self.sensitivity.advice("the policy")
         estimate, low, _ = self.gain
@@ -99,6 +106,9 @@ class Report:
         """Up to this, a gain is none."""
         return NEGLIGIBLE * self.scale
 
+    def caveats_for(self, name: str = "The policy") -> list[str]:
+        return [*self.caveats, *[IN_SAMPLE.format(name)] * self.is_in_sample]
+
     @property
     def explanations(self) -> list[Section]:
         horizon = self.diagnostics.get("horizon")
@@ -113,7 +123,7 @@ class Report:
             "gain_established": self.gain_established,
             "trusted": self.trusted,
             "warnings": self.warnings,
-            "caveats": list(self.caveats),
+            "caveats": self.caveats_for(),
             "next_step": self.next_step,
             "policy_in_words": self.policy_in_words,
             "groups": [g._asdict() | {"gain": g.gain and g.gain._asdict()} for g in self.groups],
@@ -127,8 +137,10 @@ class Report:
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write `report.json`, `report.html` and any learned policy."""
-        title = f"{'Improved' if self.policy else 'Evaluated'} policy"
-        gain = f"Gain, with its 95% interval: {self.gain.in_words(self.scale)}" if self.gain else ""
+        title = f"{'Learned' if self.policy else 'Evaluated'} policy"
+        gain, reward = "", listing(self.log["columns"].get("reward") or ["return"])
+        if self.gain:
+            gain = f"Gain in {reward}: {self.gain.in_words(self.scale)}, with its 95% interval."
         opening = Opening(
             title,
             self.verdict,
@@ -139,7 +151,7 @@ class Report:
             self.warnings,
         )
         sections = [
-            findings.returns(self._intervals, self.caveats, self.scale),
+            findings.returns(self._intervals, self.caveats_for(), self.scale),
             *self.sections,
             *self.explanations,
             *findings.changes(self.changes, self.groups),
@@ -154,7 +166,7 @@ class Report:
         width = max(len(estimate) for _, estimate, _ in self._rows())
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
         lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings)]
-        lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
+        lines += [*(f"Caveat: {text}" for text in self.caveats_for()), ""]
         lines += [f"Next: {self.next_step}", "", self.policy_in_words, ""]
         lines += findings.group_lines(self.groups, self.scale)
         if self.diagnostics.get("horizon") == 1:

@@ -158,7 +158,7 @@ def draw_intervals(axes: "Axes", rows: Sequence[tuple[str, Interval, str]]) -> N
     names = [name if len(name) <= LONGEST_TICK else f"…{name[-LONGEST_TICK:]}" for name, *_ in rows]
     axes.set_yticks(range(len(rows)), [*map(_printable, names)], parse_math=False)
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.locator_params(axis="x", nbins=4)
+    axes.locator_params(axis="x", nbins=5)
 
 
 def _printable(text: str) -> str:

@@ -17,7 +17,7 @@ MOST_ROWS, MOST_MODELLED_ROWS = 500_000, 20_000
 LEAST_SPREAD = 0.1
 RECORDED = (
     "The log records each action's probability. If the actions were really drawn with those, "
-    "nothing unrecorded can have swayed them, and the gain is safe from hidden causes."
+    "nothing unrecorded can have swayed them, and the estimate is safe from hidden causes."
 )
 
 
