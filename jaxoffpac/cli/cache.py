@@ -56,7 +56,8 @@ def _is_whole(entry: Path) -> bool:
 
 def _trim(folder: Path) -> None:
     """Delete the programs that have gone unused the longest, down to `MOST_BYTES`."""
-    entries, total = {path: path.stat() for path in folder.glob("*-cache")}, 0
+    programs = *folder.glob("*-cache"), *folder.glob("jaxoffpac_*.o")
+    entries, total = {path: path.stat() for path in programs}, 0
     for path in sorted(entries, key=lambda path: -entries[path].st_atime):
         if (total := total + entries[path].st_size) > MOST_BYTES:
             path.unlink()

@@ -9,17 +9,21 @@ import pytest
 
 from jaxoffpac.cli import cache
 
-# Each of JAX's compilations is a request to the cache, and reports its own duration.
+# Prints how many programs XLA has compiled, and how many loops LLVM has.
 COUNTING = """
-import sys, jax
+import sys
+from jax._src import compiler
+from jaxoffpac.backend.native import linking
 from jaxoffpac.cli import main
 
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+def counted(function):
+    made = []
+    return lambda *given: made.append(function(*given)) or made[-1], made
+
+compiler.backend_compile_and_load, programs = counted(compiler.backend_compile_and_load)
+linking._compile, loops = counted(linking._compile)
 code = main()
-hits = events.count("/jax/compilation_cache/cache_hits")
-print(hits, events.count("/jax/core/compile/backend_compile_duration") - hits)
+print(len(programs), len(loops))
 sys.exit(code)
 """
 TRAIN = "train garnet:4,2,2 --algorithm two-timescale --seeds 1 --steps 40 --record-every 40"
@@ -35,7 +39,7 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def hits_and_compilations(home):
+def compilations(home):
     command = [sys.executable, "-c", COUNTING, *TRAIN.split()]
     ended = subprocess.run(command, env=os.environ, cwd=home, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
@@ -44,11 +48,10 @@ def hits_and_compilations(home):
 
 
 def test_a_second_run_compiles_only_what_a_kill_cut_short(home):
-    hits, compiled = hits_and_compilations(home)
-    assert compiled >= 3
+    assert min(compilations(home)) > 0
     (entry,) = home.glob(".cache/jaxoffpac/jit_start-*")
     entry.write_bytes(entry.read_bytes()[:100])
-    assert hits_and_compilations(home) == (hits + compiled - 1, 1)
+    assert compilations(home) == (1, 0)
     assert cache._is_whole(entry)
 
 
@@ -80,7 +83,9 @@ def test_a_folder_that_cannot_be_made_is_no_error(home):
 
 def test_the_programs_unused_the_longest_make_room(home, monkeypatch):
     (folder := home / ".cache/jaxoffpac").mkdir(parents=True)
-    for used, name in enumerate(["notes", "old-cache", "recent-cache", "new-cache"]):
+    for used, name in enumerate(
+        ["notes", "jaxoffpac_old.o", "old-cache", "recent-cache", "new-cache"]
+    ):
         (folder / name).write_bytes(b"12345")
         os.utime(folder / name, (used, -used))
     monkeypatch.setattr(cache, "MOST_BYTES", 10)
