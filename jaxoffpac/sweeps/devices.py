@@ -114,20 +114,20 @@ def agree(*values: float) -> list[float]:
 
 
 def on_first_host(action: Callable[[], str | None]) -> str:
-    """Act on the first host alone. Every host gets the text that it returns, or its refusal."""
+    """Act on the first host alone. Every host gets the text that it returns, or its error."""
     if jax.process_count() == 1:
         return action() or ""
-    text, refused = "", False
+    text, failure = "", None
     if jax.process_index() == 0:
         try:
             text = action() or ""
-        except InputError as error:
-            text, refused = str(error), True
-    size, refused = agree(len(text.encode()), refused)
+        except Exception as error:  # Whatever it is, the other hosts must not wait for this one.
+            text, failure = str(error), error
+    size, failed = agree(len(text.encode()), failure is not None)
     padded = np.frombuffer(text.encode().ljust(int(size) + 1), np.uint8)
     text = multihost_utils.process_allgather(padded)[0, :-1].tobytes().decode()
-    if refused:
-        raise InputError(text)
+    if failed:
+        raise failure or InputError(text)
     return text
 
 

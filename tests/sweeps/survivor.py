@@ -3,6 +3,7 @@
 Arguments: the checkpoint folder, the file for the result, and a JSON object of options.
 """
 
+import contextlib
 import functools
 import json
 import math
@@ -18,6 +19,7 @@ import numpy as np
 
 import jaxoffpac as jo
 from jaxoffpac.backend import fusion
+from jaxoffpac.sweeps import devices
 from jaxoffpac.sweeps.group import Group
 
 
@@ -73,6 +75,9 @@ if __name__ == "__main__":
 
             sys.exit(main([*command, "--checkpoint", sys.argv[1], "--out", sys.argv[2]]))
         jax.distributed.initialize()
+        with contextlib.suppress(ZeroDivisionError, jo.InputError):
+            devices.on_first_host(lambda: 1 / 0)
+            sys.exit("The first host's error did not reach this one.")
     if "signal" in options:
         signal_at(*options.pop("signal"))
     if limit := options.pop("file_size", None):
