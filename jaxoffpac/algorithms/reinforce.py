@@ -104,7 +104,7 @@ class Reinforce(TwoTimescale):
 def _extended(episode: Episode, inner: Inner, seen: Transition, source: Source) -> Episode:
     """`episode` with one more step, whose reward counts for every step so far."""
     weight = 1.0 if inner.weight is None else inner.weight
-    score = jax.grad(lambda w: jnp.vdot(source.actor.apply(w, seen.view), seen.score / weight))
+    score = jax.grad(lambda w: jnp.sum(source.actor.apply(w, seen.view) * seen.score / weight))
     baseline = jax.value_and_grad(lambda omega: source.critic.apply(omega, seen.here)[0])
     value, features = baseline(inner.critic)
     newest = score(inner.params), features

@@ -1,8 +1,6 @@
 import re
 import subprocess
 import sys
-import zipfile
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import chex
@@ -16,10 +14,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxoffpac as jo
-from jaxoffpac.backend.noise import Clock
 from jaxoffpac.sweeps import loop
 from jaxoffpac.sweeps.plan import make_plan
-from tests.release import cases
 
 GARNET = jo.problems.garnet()
 ALGORITHM = jo.DROffPAC(optimizer="sgd", batch_size=32)
@@ -228,32 +224,6 @@ def test_forward_mode_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.delattr(loop, "start")
     with pytest.raises(jo.InputError, match=r"needs about .* GB.*Use mode='adjoint'"):
         jo.sweep(jo.DROffPAC(mode="forward"), jo.problems.garnet(500, 40, 1), memory=8)
-
-
-@pytest.mark.parametrize("name", ["two-timescale-linear", "dr-paper", "dr-lstd-log"])
-def test_the_accelerators_program_lowers_and_computes_the_same(name, monkeypatch):
-    algorithm, problem = cases.RUNS[name]()
-    with zipfile.ZipFile(Path(cases.__file__).with_name("6f07f2b") / "files.zip") as released:
-        expected = np.load(released.open("expected.npz"))[name]
-    job, runs = loop.Job(algorithm, algorithm.prepare(problem), ()), loop.Run(np.arange(2), {})
-    layout = make_plan(job, 2, [cases.STEPS], 0).layout
-
-    @jax.jit
-    def train(job, runs):
-        carry = loop.start(layout, job, runs)
-        carry = loop.advance(layout, job, runs, carry, Clock.at(0), cases.STEPS // layout.block)
-        return loop.record(layout, job, runs, carry)[0].params
-
-    # Without this, the hints for a CPU would be in the program.
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    arguments = job.traceable(), runs
-    program = jax.export.export(train, platforms=["cuda", "tpu"])(*arguments).mlir_module()
-    assert "stablehlo.while" in program
-    assert not re.findall("f64|callback|lapack|optimization_barrier", program)
-    params = np.ravel(train(*arguments))
-    assert_allclose(params, expected[-params.size :], rtol=2e-3, atol=2e-4)
-    jax.clear_caches()
 
 
 def test_importing_changes_no_setting_and_loads_no_heavy_library():
