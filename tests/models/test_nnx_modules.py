@@ -5,11 +5,13 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
 from jaxoffpac.models.networks import Scaling, observation_model
+
+# A new JAX can break it until Flax follows.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 GARNET = jo.problems.garnet(4, 2, 2)
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.base import static
@@ -70,6 +69,7 @@ class Layer(nn.Module):
 
 
 def nnx_layer(seed=0, slope=1.0):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     return nnx.Sequential(nnx.Linear(7, 2, rngs=nnx.Rngs(seed)), lambda h: nnx.elu(h, slope))
 
 
