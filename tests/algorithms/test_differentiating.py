@@ -9,8 +9,11 @@ from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
 from benchmarks import training_gradients
+from jaxoffpac.algorithms.dr_offpac.online import replay
+from jaxoffpac.algorithms.dr_offpac.summary import Returns
 from jaxoffpac.algorithms.optimisers import scale_by_adam
 from jaxoffpac.backend import linalg
+from jaxoffpac.problems.simulator import Move
 
 
 @pytest.mark.parametrize("case", ["tables", "sampled", "two-timescale"])
@@ -40,6 +43,17 @@ def test_a_large_inverse_can_be_differentiated_in_reverse():
     matrix = np.eye(size) + np.cov(np.random.default_rng(0).normal(size=(size, 2 * size)))
     gradient = jax.jit(jax.grad(lambda a: jnp.trace(linalg.invert_positive(a))))(matrix)
     assert_allclose(gradient, -np.linalg.matrix_power(matrix, -2), atol=1e-5)
+
+
+def test_the_spread_of_replayed_rewards_has_a_slope_though_nothing_terminates():
+    returns = Returns.build(jo.problems.garnet(4, 2, 2).transitions())
+
+    def spread(reward):
+        move = Move(reward, None, None, 0.0, jnp.array(False))
+        return replay._with_step(returns, move, 0.1).moments(0.9)[1]
+
+    spread = jax.jit(jax.value_and_grad(spread))
+    assert_allclose(spread(2.0)[1], (spread(2.01)[0] - spread(1.99)[0]) / 0.02, rtol=1e-3)
 
 
 def test_a_sweep_says_that_it_cannot_be_differentiated():

@@ -82,7 +82,7 @@ class Basis(struct.PyTreeNode):
             raw = _raw(self.fourier, inputs.reshape(-1, inputs.shape[-1])) - self.centre[None]
             white = jnp.dot(raw, self.whitening, precision="highest")
             # No input may be longer than the walk's were on average, or a step would overshoot.
-            white /= jnp.maximum(jnp.sqrt(jnp.mean(white**2, -1, keepdims=True)), 1)
+            white /= jnp.sqrt(jnp.maximum(jnp.mean(white**2, -1, keepdims=True), 1))
             features = jnp.pad(white, ((0, 0), (1, 0)), constant_values=1)
             return features.reshape(len(inputs), -1, features.shape[-1])
 

@@ -92,10 +92,12 @@ def _with_step(returns: Returns, move: Move, rate: Array) -> Returns:
     alike = jnp.stack([~move.terminated, move.terminated])
     shares = returns.shares + rate * (alike - returns.shares)
     own, gap = jnp.where(alike, rate / jnp.maximum(shares, rate), 0), move.reward - returns.means
+    variances = (1 - own) * (returns.deviations**2 + own * gap**2)
     return returns.replace(
         shares=shares,
         means=returns.means + own * gap,
-        deviations=jnp.sqrt((1 - own) * (returns.deviations**2 + own * gap**2)),
+        # The root's slope at 0 would make every gradient through training NaN.
+        deviations=jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0),
         lowest=jnp.where(alike, jnp.minimum(returns.lowest, move.reward), returns.lowest),
         highest=jnp.where(alike, jnp.maximum(returns.highest, move.reward), returns.highest),
     )
