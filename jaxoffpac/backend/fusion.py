@@ -58,4 +58,4 @@ def jit_with(
 
 def stored(arrays: T) -> T:
     """`arrays`, computed once and written to memory."""
-    return jax.lax.optimization_barrier(arrays) if jax.default_backend() == "cpu" else arrays
+    return jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=lambda x: x)

@@ -14,6 +14,10 @@ CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "c
 HINTS = "stop_gradient", "optimization_barrier", "copy", "reshard"
 
 
+class Unsupported(Exception):
+    """The program has to be run as it was traced."""
+
+
 class Value:
     """An input, a constant or an operation's result."""
 
@@ -32,6 +36,14 @@ class Operation(NamedTuple):
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    @property
+    def work(self) -> int:
+        """How many terms or elements it visits."""
+        if self.name == "dot_general":
+            summed = self.params["dimension_numbers"][0][0]
+            return self.outputs[0].size * math.prod(self.inputs[0].shape[i] for i in summed)
+        return self.inputs[-1].size if "scatter" in self.name else self.outputs[0].size
 
     def bind(self, *arrays: Array) -> list[Array]:
         results = self.primitive.bind(*arrays, **self.params)
@@ -52,6 +64,8 @@ class Program(NamedTuple):
     @classmethod
     def of(cls, traced: ClosedJaxpr) -> Self:
         """`traced` without its calls and hints, and with nothing computed twice or in vain."""
+        if traced.effects:
+            raise Unsupported("an effect")
         inputs, flat = list(map(Value, traced.jaxpr.invars)), _Flattener()
         outputs = flat.call(traced, inputs)
         return cls(inputs, flat.operations, outputs, flat.constants).giving(outputs)
@@ -93,14 +107,19 @@ class Program(NamedTuple):
         read = (value for operation in self.operations for value in operation.inputs)
         return list(dict.fromkeys([*read, *self.outputs]))
 
-    def run(self, given: Mapping[Value, Array]) -> list[Array]:
+    def run(
+        self,
+        given: Mapping[Value, Array],
+        apply: Callable[[Operation, list[Array]], list[Array]] = lambda op, x: op.bind(*x),
+    ) -> list[Array]:
+        """The outputs, with `apply` in charge of each operation."""
         found = {**self.constants, **given}
 
         def read(values: list[Value]) -> list:
             return [found[x] if x.literal is None else x.literal for x in values]
 
         for operation in self.operations:
-            results = operation.bind(*read(operation.inputs))
+            results = apply(operation, read(operation.inputs))
             found.update(zip(operation.outputs, results, strict=True))
         return read(self.outputs)
 
@@ -137,6 +156,9 @@ class _Flattener:
             return inputs
         if name in CALLS:
             return self.call(params[CALLS[name]], inputs)
+        if name == "cond" and (platforms := params.get("branches_platforms")):
+            fits = [each is None or jax.default_backend() in each for each in platforms]
+            return self.call(params["branches"][fits.index(True)], inputs[1:])
         key = name, *inputs, *(id(x) if hasattr(x, "eqns") else repr(x) for x in params.values())
         if key not in self._seen:
             self._seen[key] = list(map(Value, equation.outvars))

@@ -35,16 +35,16 @@ def put_at(table: Array, index: Array, values: Array) -> Array:
 
 def choose(weights: Array, words: Array) -> Array:
     """An index along the last axis of `weights`, by inverse CDF. Weight 0 is never chosen."""
-    weights = jnp.moveaxis(weights, -1, 0)
-    # Unrolled, a short cumulative sum fuses with the rest of the draw.
-    short = len(weights) <= MAX_UNROLLED_CHOICES
-    totals = jnp.stack(list(itertools.accumulate(weights))) if short else jnp.cumsum(weights, 0)
-    level = uniform(words) * totals[-1]
-    if weights.ndim == 1:
-        totals, weights = (x.reshape(-1, *[1] * level.ndim) for x in (totals, weights))
-    if short:
-        return jnp.sum(totals <= level[None], 0, jnp.int32)
-    return jnp.argmax((totals > level[None]) & (weights > 0), 0).astype(jnp.int32)
+    if weights.shape[-1] <= MAX_UNROLLED_CHOICES:
+        # Unrolled, a short cumulative sum fuses with the rest of the draw.
+        totals = list(itertools.accumulate(jnp.unstack(weights, axis=-1)))
+        level = uniform(words) * totals[-1]
+        passed = ((total <= level).astype(jnp.int32) for total in totals[:-1])
+        return sum(passed, jnp.zeros(level.shape, jnp.int32))
+    totals = jnp.cumsum(weights, -1)
+    level = uniform(words) * totals[..., -1]
+    above = jnp.broadcast_to(totals, (*level.shape, weights.shape[-1])) > level[..., None]
+    return jnp.argmax(above & jnp.broadcast_to(weights > 0, above.shape), -1).astype(jnp.int32)
 
 
 class AliasTable(struct.PyTreeNode):

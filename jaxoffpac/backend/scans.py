@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import jax
 
+from jaxoffpac.backend import lanes
 from jaxoffpac.backend.native import loop as native
-from jaxoffpac.backend.native.code import Unsupported
 from jaxoffpac.backend.noise import Clock, Noise
+from jaxoffpac.backend.programs import Unsupported
 
 WORDS_DRAWN_ALONE = 64
 
@@ -24,9 +25,8 @@ def scan_runs(
     steps: Clock,
 ) -> C:
     """The carry after `steps`. It and `runs` count the runs along their first axis."""
-    if jax.default_backend() == "cpu":
-        with contextlib.suppress(Unsupported):
-            return _natively(lambda run, now, at: step(run, now, draw(run, at)), runs, carry, steps)
+    with contextlib.suppress(Unsupported):
+        return _in_lanes(lambda run, now, at: step(run, now, draw(run, at)), runs, carry, steps)
 
     def scan(run: R, carry: C) -> C:
         # Noise drawn ahead has to be copied, which pays only if a step's cannot fill vectors.
@@ -37,11 +37,12 @@ def scan_runs(
     return jax.vmap(scan)(runs, carry)
 
 
-def _natively(step: Callable[[R, C, Clock], C], runs: R, carry: C, steps: Clock) -> C:
+def _in_lanes(step: Callable[[R, C, Clock], C], runs: R, carry: C, steps: Clock) -> C:
     traced, stepped = jax.make_jaxpr(step, return_shape=True)(*_first((runs, carry, steps)))
     if _outline(stepped) != _outline(_first(carry)):
         raise Unsupported("a step that changes its carry's shapes, of which `lax.scan` will tell")
-    leaves = native.scan(traced, *map(jax.tree.leaves, (runs, carry, steps)))
+    scan = native.scan if jax.default_backend() == "cpu" else lanes.scan
+    leaves = scan(traced, *map(jax.tree.leaves, (runs, carry, steps)))
     return jax.tree.structure(carry).unflatten(leaves)
 
 

@@ -10,8 +10,6 @@ from jax import Array
 
 from jaxoffpac.backend.programs import Operation, Program, Value
 
-# These make a large array of little, and cost nothing where they are read.
-WIDENING = "broadcast_in_dim", "iota"
 SMALL = 8
 
 Arrays = Sequence[Array]
@@ -41,21 +39,16 @@ class Stages(NamedTuple):
 
     def split(self, ahead: Callable[[Value], bool]) -> tuple[Program, list[Value]]:
         """The loop's body and the values that it is handed. `ahead` picks among the timed ones."""
-        inside, timed = set(self.carry), self.timed
-
-        def stays(operation: Operation) -> bool:
-            result = operation.outputs[0]
-            if result in timed:
-                return not ahead(result)
-            largest = max([SMALL, *(value.size for value in operation.inputs)])
-            return operation.name in WIDENING and result.size > largest
-
-        kept = []
-        for operation in self.whole.operations:
-            if not inside.isdisjoint(operation.inputs) or stays(operation):
+        late = (value for value in self.timed - set(self.ticks) if not ahead(value))
+        inside = self.whole.downstream([*self.carry, *late])
+        needed, kept = set(self.whole.outputs), []
+        for operation in reversed(self.whole.operations):
+            wanted = not needed.isdisjoint(operation.outputs)
+            if wanted and (operation.outputs[0] in inside or _widens(operation)):
                 inside.update(operation.outputs)
+                needed.update(operation.inputs)
                 kept.append(operation)
-        body = self.whole._replace(operations=kept)
+        body = self.whole._replace(operations=kept[::-1])
         return body, [x for x in body.reads() if x not in inside and (x.literal is None or x.shape)]
 
     def beforehand(
@@ -76,3 +69,9 @@ class Stages(NamedTuple):
     def _run(self, program: Program, settings: Arrays, ticks: Arrays) -> list[Array]:
         given = dict(zip([*self.settings, *self.ticks], [*settings, *ticks], strict=True))
         return list(map(jnp.asarray, program.run(given)))
+
+
+def _widens(operation: Operation) -> bool:
+    """Whether it makes a large array of little, which costs nothing where it is read."""
+    largest = max([SMALL, *(value.size for value in operation.inputs)])
+    return operation.name in ("broadcast_in_dim", "iota") and operation.outputs[0].size > largest

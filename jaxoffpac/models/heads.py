@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from jaxoffpac import checks
 from jaxoffpac.backend.noise import uniform
 from jaxoffpac.backend.sampling import choose
+from jaxoffpac.backend.short_axes import relative, total
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.networks import Vectors
 
@@ -38,9 +39,9 @@ class Categorical(struct.PyTreeNode):
     def explore(self, outputs: Array, words: Array) -> tuple[Array, Array]:
         """One action, and the gradient of its log-probability in `outputs`."""
         # The draw needs no sum of 1, so it does not wait for the division.
-        weights = jnp.exp(outputs - jax.lax.stop_gradient(outputs.max()))
+        weights = relative(outputs)
         action = choose(weights, words[0])
-        return action, (jnp.arange(self.outputs) == action) - weights / weights.sum()
+        return action, (jnp.arange(self.outputs) == action) - weights / total(weights)
 
     def mode(self, outputs: Array) -> Array:
         return jnp.argmax(outputs, -1)

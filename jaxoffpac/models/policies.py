@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac import checks
+from jaxoffpac.backend.short_axes import softmax
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.base import FiniteModel
 
@@ -55,7 +56,7 @@ class Softmax(struct.PyTreeNode):
 
     def probs(self, params: optax.Params) -> Array:
         """(S, A)."""
-        return jax.nn.softmax(self._logits(params)) * self.free_mass + self.fixed
+        return softmax(self._logits(params)) * self.free_mass + self.fixed
 
     def divergence(self, params: optax.Params) -> Array:
         """(S,): the KL divergence of the policy from the initial one."""

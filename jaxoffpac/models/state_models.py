@@ -8,7 +8,8 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.backend.fusion import stored
-from jaxoffpac.backend.sampling import add_at, take
+from jaxoffpac.backend.sampling import take
+from jaxoffpac.backend.short_axes import add_row
 from jaxoffpac.models.base import FiniteModel
 from jaxoffpac.models.networks import Architecture, StateLookup
 
@@ -29,7 +30,7 @@ class StateTable(struct.PyTreeNode):
         return take(params, state)
 
     def ascend(self, params: Array, state: Array, direction: Array) -> Array:
-        return add_at(params, state, direction)
+        return add_row(params, state, direction)
 
     def tabulate(self, params: Array) -> Array:
         return params

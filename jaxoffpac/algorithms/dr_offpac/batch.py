@@ -14,6 +14,7 @@ from jax import Array
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.lookups import look_up, tally
 from jaxoffpac.backend.sampling import choose, take
+from jaxoffpac.backend.short_axes import total
 from jaxoffpac.models.pair_models import Rows
 
 
@@ -92,7 +93,7 @@ class Batch(struct.PyTreeNode):
     def _averaged(self, table: Array) -> Array:
         chex.assert_equal_shape([table, self.probs])
         weighted = self._action_weights() * table
-        return weighted.ravel() if self.sampled else stored(weighted.sum(-1))
+        return weighted.ravel() if self.sampled else stored(total(weighted))
 
     def _enter(self, places: Array, mass: Array) -> Array:
         states, actions = self.probs.shape

@@ -75,7 +75,7 @@ class DrawnRows(NamedTuple):
             whole = jax.tree.map(
                 lambda old, new: put_at(old, places, new) if old.ndim else new, moving(state), part
             )
-            return whole._replace(critics=Four(*whole.critics[:2], *state.critics[2:]))
+            return whole._replace(critics=Four._make(whole.critics[:2] + state.critics[2:]))
 
         part = self._caught_up(drawn(moving(state)), scene)
         policy = drawn(source.policy).replace(model=source.policy.model.replace(states=len(states)))

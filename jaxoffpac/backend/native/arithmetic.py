@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxoffpac.backend.native.code import BOOL, Code, Unsupported, Vector, filled
-from jaxoffpac.backend.programs import Operation
+from jaxoffpac.backend.native.code import BOOL, Code, Vector, filled
+from jaxoffpac.backend.programs import Operation, Unsupported
 
 # For floats, signed integers and unsigned ones.
 INSTRUCTIONS = {

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxoffpac.backend.programs import Unsupported
+
 BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.uint32)
 FLOATS = {"float32": "float", "float64": "double"}
-
-
-class Unsupported(Exception):
-    """The program is one for XLA."""
 
 
 def element(dtype: np.dtype) -> str:

@@ -19,11 +19,11 @@ from jaxoffpac.backend.native.arithmetic import (
     in_simpler_terms,
     multiply_add,
 )
-from jaxoffpac.backend.native.code import Code, Unsupported, Vector, constant, element
+from jaxoffpac.backend.native.code import Code, Vector, constant, element
 from jaxoffpac.backend.native.indexing import Window
 from jaxoffpac.backend.native.reductions import REDUCTIONS, reduce
 from jaxoffpac.backend.native.tensors import TURN, Buffer, Index, Places, Shape, Tensor, count
-from jaxoffpac.backend.programs import Operation, Program, Value
+from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
 
 VIEWS = "broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose", "unstack"
 # Recipes call each other, and Python limits how deeply.
@@ -254,17 +254,9 @@ def worth_storing(program: Program) -> set[Value]:
         for value in operation.inputs:
             loops[value] |= inside
             depths[value] = max(depths[value], depth)
-            if value.size < work(operation) and name not in ("concatenate", "stack"):
+            if value.size < operation.work and name not in ("concatenate", "stack"):
                 loops[value].add("again")
     return stored
-
-
-def work(operation: Operation) -> int:
-    """How many terms or elements an operation's loop visits."""
-    if operation.name == "dot_general":
-        summed = operation.params["dimension_numbers"][0][0]
-        return operation.outputs[0].size * math.prod(operation.inputs[0].shape[i] for i in summed)
-    return operation.inputs[-1].size if "scatter" in operation.name else operation.outputs[0].size
 
 
 def _elementwise(name: str, inputs: list[Tensor], shape: Shape, dtype: np.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
 from jaxoffpac.backend.native.arithmetic import compute, convert
-from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Unsupported, Vector, filled
+from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Vector, filled
 from jaxoffpac.backend.native.tensors import (
     VECTOR,
     Buffer,
@@ -21,7 +21,7 @@ from jaxoffpac.backend.native.tensors import (
     pieces,
     turns,
 )
-from jaxoffpac.backend.programs import Operation
+from jaxoffpac.backend.programs import Operation, Unsupported
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"

@@ -11,11 +11,11 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxoffpac.backend.native import linking
 from jaxoffpac.backend.native.arithmetic import in_simpler_terms
-from jaxoffpac.backend.native.code import Code, Unsupported, element
-from jaxoffpac.backend.native.compiler import Memory, Step, work
+from jaxoffpac.backend.native.code import Code, element
+from jaxoffpac.backend.native.compiler import Memory, Step
 from jaxoffpac.backend.native.linking import Argument
 from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
-from jaxoffpac.backend.programs import Operation, Program, Value
+from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
 from jaxoffpac.backend.stages import SMALL, Arrays, Stages
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
@@ -28,8 +28,6 @@ CACHE_LINE = 64
 
 def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) -> list[Array]:
     """The last carry. `traced` takes one run's settings and carry, and one element of `ticks`."""
-    if traced.effects:
-        raise Unsupported("an effect")
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
     if (lanes := _lanes(stages, runs)) == 1:
         stages = stages._replace(whole=stages.whole.rewritten(_along_rows))
@@ -101,7 +99,7 @@ def _lanes(stages: Stages, runs: int) -> int:
     fits = max(value.size for value in apart) <= LARGEST_IN_LANES
     lanes = VECTOR if fits and runs >= FEWEST_IN_LANES else 1
     for operation in stages.whole.operations:
-        large = operation.name == "dot_general" and work(operation) > LARGEST_PRODUCT
+        large = operation.name == "dot_general" and operation.work > LARGEST_PRODUCT
         if large and (lanes == 1 or apart.issuperset(operation.inputs)):
             raise Unsupported("a large matrix product")
     return lanes

@@ -1,4 +1,4 @@
-"""Native loops against XLA's, on each kind of operation and on the algorithms' own steps."""
+"""Loops with the runs in lanes against plain ones, on each kind of operation and on the algorithms' own steps."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,10 @@ import pytest
 from jax import lax
 
 import jaxoffpac as jo
+from jaxoffpac.backend import lanes
 from jaxoffpac.backend.native import linking, loop
-from jaxoffpac.backend.native.code import Unsupported
+from jaxoffpac.backend.programs import Unsupported
+from jaxoffpac.backend.sampling import add_at, take
 
 RANDOM = np.random.default_rng(0)
 SHARED = RANDOM.normal(size=(37, 5)).astype(np.float32)
@@ -18,21 +20,21 @@ WHOLE = np.int32([0, 1, -1, 7, -7, 31, 32, 40, 2**31 - 1, -(2**31)])
 RUNS = 2, 19
 
 
-def natively(step, settings, carry, steps):
+def natively(step, settings, carry, steps, backend=loop):
     def scan(settings, carry, ticks):
         first = jax.tree.map(lambda leaf: leaf[0], (settings, carry, ticks))
-        return loop.scan(jax.make_jaxpr(step)(*first), settings, carry, ticks)
+        return backend.scan(jax.make_jaxpr(step)(*first), settings, carry, ticks)
 
     return jax.jit(scan)(settings, carry, [np.arange(steps, dtype=np.int32)])
 
 
-def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5):
+def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5, backend=loop):
     def scan(settings, carry):
         ticks = [jnp.arange(steps)]
         return lax.scan(lambda now, tick: (step(settings, now, tick), None), carry, ticks)[0]
 
     expected = jax.jit(jax.vmap(scan))(settings, carry)
-    for at, found in enumerate(natively(step, settings, carry, steps)):
+    for at, found in enumerate(natively(step, settings, carry, steps, backend)):
         tolerances = {"rtol": 3e-6, "atol": atol} if found.dtype.kind == "f" else {"rtol": 0}
         np.testing.assert_allclose(found, expected[at], err_msg=f"leaf {at}", **tolerances)
 
@@ -117,6 +119,18 @@ def test_updates_in_place_read_the_carry_from_before_the_step(runs):
 
     carry = [normal(runs, 9, 9) for _ in range(5)]
     assert_as_in_xla(step, [normal(runs)], carry, steps=4)
+
+
+def test_the_accelerators_scan_hoists_and_indexes_correctly():
+    def step(settings, carry, ticks):
+        (rate,), (vector, places, _), (tick,) = settings, carry, ticks
+        early = (jnp.arange(2) + tick) % 7
+        tallies = add_at(jnp.zeros(7), places, take(vector, early[0]) * rate)
+        moved = add_at(vector, places, take(vector, places) * take(SHARED[:, 0], places))
+        return [moved + tallies + jnp.sin(rate * tick), (places + tick) % 7, tick]
+
+    carry = [normal(3, 7), np.int32(RANDOM.integers(0, 7, (3, 5))), np.zeros(3, np.int32)]
+    assert_as_in_xla(step, [normal(3)], carry, steps=4, backend=lanes)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,55 @@
+"""Operations along short axes, such as that of the actions, in forms that suit each device.
+
+On an accelerator every reduction, and every scatter, ends a kernel. Written out term by term they
+fuse with all that surrounds them.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxoffpac.backend.sampling import MAX_UNROLLED_CHOICES, add_at
+
+# Rewriting a table this small takes less time than starting a kernel.
+MAX_REWRITTEN = 128
+
+
+def total(array: Array) -> Array:
+    """The sum over the last axis."""
+    return _reduced(array, jnp.sum, jnp.add)
+
+
+def relative(logits: Array) -> Array:
+    """The exponentials of `logits`, over the largest along the last axis."""
+    return jnp.exp(
+        logits - _reduced(jax.lax.stop_gradient(logits), jnp.max, jnp.maximum)[..., None]
+    )
+
+
+def softmax(logits: Array) -> Array:
+    weights = relative(logits)
+    return weights * (1 / total(weights))[..., None]
+
+
+def add_row(table: Array, index: Array, row: Array) -> Array:
+    """`add_at` for one index."""
+
+    def rewritten(table: Array, index: Array, row: Array) -> Array:
+        here = jax.lax.broadcasted_iota(index.dtype, table.shape, 0) == index
+        return table + jnp.where(here, row[None], 0)
+
+    if table.size > MAX_REWRITTEN:
+        return add_at(table, index, row)
+    return jax.lax.platform_dependent(table, index, row, cpu=add_at, default=rewritten)
+
+
+def _reduced(array: Array, reduce: Callable[..., Array], combine: Callable[..., Array]) -> Array:
+    def unrolled(array: Array) -> Array:
+        return functools.reduce(combine, (array[..., i] for i in range(array.shape[-1])))
+
+    if array.shape[-1] > MAX_UNROLLED_CHOICES:
+        return reduce(array, -1)
+    return jax.lax.platform_dependent(array, cpu=lambda array: reduce(array, -1), default=unrolled)
