@@ -14,6 +14,8 @@ DR_OFFPAC = jo.DROffPAC(
     solver="td", optimizer="sgd", actor_step=0.3, critic_step=0.05, batch_size=BATCH
 )
 FLOW_STEP = 0.05 / 4
+# Steps of their own keep the two corrections from resting.
+FOUR_CRITICS = DR_OFFPAC.replace(grad_q_step=FLOW_STEP, grad_ratio_step=DR_OFFPAC.critic_step)
 
 Trainer = Callable[[int], np.ndarray]
 """From a number of steps to every seed's final policy weights, (seeds, A, k)."""

@@ -205,13 +205,17 @@ def scalar_two_timescale(task: Task, seeds: int) -> Trainer:
     return lambda steps: train(streams(seeds), *walk(task, steps))
 
 
-def dr_offpac(task: Task, seeds: int) -> Trainer:
-    """Like the library, it tabulates each critic once per step; tables are actions by states."""
+def dr_offpac(task: Task, seeds: int, critics: int = 2) -> Trainer:
+    """Like the library, it tabulates each critic once per step; tables are actions by states.
+
+    With two `critics` it has the library's saving: corrections on their critics' features rest.
+    """
     states, actions, branching = task.successors.shape
     size, pairs, gamma = task.state_features.shape[1], states * actions, f32(task.gamma)
     alpha = f32(DR_OFFPAC.actor_step / np.ptp(task.rewards))
     steps_of = np.array([DR_OFFPAC.critic_step, FLOW_STEP] * 2, f32)
-    share = f32(1 / BATCH)
+    share, corrected = f32(1 / BATCH), critics == 4
+    births = share * (f32(1) - gamma)
     assert size % UNROLLED == 0
 
     @parallel
@@ -220,10 +224,10 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
         for seed in numba.prange(len(streams)):
             # The rows are Q, rho, Q_fix and rho_fix.
             w, theta = weights[seed], start.copy()
-            tables, errors = np.zeros((4, pairs), f32), np.zeros((4, pairs), f32)
+            tables, errors = np.zeros((critics, pairs), f32), np.zeros((critics, pairs), f32)
             probs, work = np.zeros((actions, states), f32), np.zeros(states, f32)
             pull = np.zeros((actions, states), f32)
-            per_state, draws = np.zeros((4, states), f32), np.zeros(3 * BATCH, f32)
+            per_state, draws = np.zeros((critics, states), f32), np.zeros(3 * BATCH, f32)
             for t in range(steps):
                 for i in range(3 * BATCH):
                     draws[i] = uniform(streams[seed], 3 * BATCH * t + i)
@@ -235,33 +239,35 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
                 for a in range(actions):
                     for s in range(states):
                         per_state[0, s] += probs[a, s] * tables[0, a * states + s]
-                        per_state[2, s] += probs[a, s] * tables[2, a * states + s]
+                        if corrected:
+                            per_state[2, s] += probs[a, s] * tables[2, a * states + s]
                 for i in range(BATCH):
                     p, branch = u32(draws[i] * f32(pairs)), 0
                     for b in range(branching - 1):
                         branch += cdf[p, b] <= draws[BATCH + i]
                     s = successors[p, branch]
                     errors[0, p] += share * (rewards[p] + gamma * per_state[0, s] - tables[0, p])
-                    errors[2, p] += share * (gamma * per_state[2, s] - tables[2, p])
                     errors[1, p] -= share * tables[1, p]
-                    errors[3, p] -= share * tables[3, p]
                     per_state[1, s] += share * gamma * tables[1, p]
-                    per_state[3, s] += share * gamma * tables[3, p]
-                    per_state[1, u32(draws[2 * BATCH + i] * f32(states))] += share * (
-                        f32(1) - gamma
-                    )
+                    per_state[1, u32(draws[2 * BATCH + i] * f32(states))] += births
+                    if corrected:
+                        errors[2, p] += share * (gamma * per_state[2, s] - tables[2, p])
+                        errors[3, p] -= share * tables[3, p]
+                        per_state[3, s] += share * gamma * tables[3, p]
                 for a in range(actions):
                     for s in range(states):
                         p = a * states + s
                         errors[1, p] += probs[a, s] * per_state[1, s]
-                        errors[3, p] += probs[a, s] * per_state[3, s] + errors[1, p]
-                        errors[2, p] += errors[0, p]
-                        pull[a, s] = probs[a, s] * (
-                            (per_state[1, s] + per_state[3, s]) * (tables[0, p] - per_state[0, s])
-                            + per_state[1, s] * (tables[2, p] - per_state[2, s])
-                        )
+                        advantage = tables[0, p] - per_state[0, s]
+                        total = per_state[1, s] * advantage
+                        if corrected:
+                            errors[3, p] += probs[a, s] * per_state[3, s] + errors[1, p]
+                            errors[2, p] += errors[0, p]
+                            total += per_state[3, s] * advantage
+                            total += per_state[1, s] * (tables[2, p] - per_state[2, s])
+                        pull[a, s] = probs[a, s] * total
                 for k in range(size):
-                    for c in range(4):
+                    for c in range(critics):
                         total = f32(0)
                         for p in range(pairs):
                             total += x[k, p] * errors[c, p]
@@ -280,6 +286,11 @@ def dr_offpac(task: Task, seeds: int) -> Trainer:
         x = by_pair(task.pair_features).T.copy()
         outcomes = task.probabilities.cumsum(-1), task.successors.astype(u32), task.rewards
         phi = task.state_features.T.copy()
-        return train(streams(seeds), steps, task.first_critics(), x, phi, *map(by_pair, outcomes))
+        return train(
+            streams(seeds), steps, task.first_critics()[:critics], x, phi, *map(by_pair, outcomes)
+        )
 
     return run
+
+
+four_critics = functools.partial(dr_offpac, critics=4)

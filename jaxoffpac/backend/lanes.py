@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
 from jaxoffpac.backend.lookups import MAX_INDEX
+from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
 from jaxoffpac.backend.sampling import add_at, take
-from jaxoffpac.backend.stages import Arrays, Stages
+from jaxoffpac.backend.stages import Arrays, Blocks, Stages
 
 # A larger product of a run's own matrices goes to a library, which wants the runs first.
 LARGEST_PRODUCT = 2**12
 
 
-def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) -> list[Array]:
-    """The last carry. `traced` takes one run's settings and carry, and one element of `ticks`."""
+def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -> list[Array]:
+    """The last carry. `traced` takes one run's settings and carry, and one step's ticks."""
+    ticks = blocks.ticks(0)
     stages = Stages.of(Program.of(traced), settings, carry, ticks)
     apart, timed, runs = stages.apart, stages.timed, len(carry[0])
     for operation in stages.whole.operations:
@@ -31,7 +32,7 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) ->
     # The plan has left room for it, if it is not much larger than the noise.
     words = max((x.size for x in timed if x.dtype == jnp.uint32), default=1)
     body, handed = stages.split(lambda value: value.size <= 2 * words)
-    found = stages.beforehand(handed, settings, ticks)
+    lasting = stages.beforehand([value for value in handed if value not in timed], settings, ticks)
     stacks = [value for value in handed if value in timed]
 
     def apply(operation: Operation, arrays: list[Array]) -> list[Array]:
@@ -45,11 +46,15 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) ->
         return array if value in apart else jnp.repeat(jnp.asarray(array)[..., None], runs, -1)
 
     def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], None]:
-        given = found | dict(zip([*stages.carry, *stacks], [*carry, *rows], strict=True))
+        given = lasting | dict(zip([*stages.carry, *stacks], [*carry, *rows], strict=True))
         return list(map(spread, body.outputs, body.run(given, apply))), None
 
+    def take_block(number: Array, carry: list[Array]) -> list[Array]:
+        found = stages.beforehand(stacks, settings, blocks.ticks(number))
+        return jax.lax.scan(step, carry, [found[value] for value in stacks], blocks.length)[0]
+
     first = [jnp.moveaxis(leaf, 0, -1) for leaf in carry]
-    last, _ = jax.lax.scan(step, first, [found[value] for value in stacks], len(ticks[0]))
+    last = jax.lax.fori_loop(0, blocks.count, take_block, first)
     return [jnp.moveaxis(leaf, -1, 0) for leaf in last]
 
 

@@ -15,6 +15,15 @@ SMALL = 8
 Arrays = Sequence[Array]
 
 
+class Blocks(NamedTuple):
+    """The steps to take, in blocks of equal length."""
+
+    count: Array | int
+    length: int
+    ticks: Callable[[Array | int], Arrays]
+    """From a block's number to what tells its steps apart, stacked."""
+
+
 class Stages(NamedTuple):
     whole: Program
     """From one run's `settings`, its `carry` and one step's `ticks` to the next carry."""

@@ -25,9 +25,9 @@ class Softmax(struct.PyTreeNode):
     offsets: np.ndarray
     """(S, A): added to the model's logits, so that zero parameters give the initial policy."""
     fixed: np.ndarray
-    """(S, A): the probabilities of the pinned actions, and 0 elsewhere."""
+    """(S, A): the probabilities of the pinned actions, and 0 elsewhere. One 0 if none is."""
     free_mass: np.ndarray
-    """(S, 1): what the free actions share."""
+    """(S, 1): what the free actions share. One 1 if all are free."""
 
     @classmethod
     def build(
@@ -49,6 +49,8 @@ class Softmax(struct.PyTreeNode):
         fixed = start * (False if pinned is None else pinned)
         free = start - fixed
         offsets = np.log(free, out=np.full_like(free, BARRED_LOGIT), where=free > 0)
+        if not fixed.any():
+            return cls(model, offsets, np.zeros(()), np.ones(()))
         return cls(model, offsets, fixed, free.sum(1, keepdims=True))
 
     def init(self, key: Array) -> optax.Params:

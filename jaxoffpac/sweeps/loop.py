@@ -22,6 +22,7 @@ from jaxoffpac.algorithms.base import Algorithm, Info
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
 from jaxoffpac.backend.noise import Clock, Noise, noise_at
 from jaxoffpac.backend.scans import scan_runs
+from jaxoffpac.backend.stages import Blocks
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.policies import Softmax
 
@@ -147,11 +148,11 @@ def advance(
     def advance_tile(shared: tuple[Job, Clock, Array], runs: Run, carry: Carry) -> Carry:
         job, clock, blocks = shared
 
-        def run_block(index: Array, carry: Carry) -> Carry:
-            steps = clock.plus(index * layout.block + jnp.arange(layout.block))
-            return _block(job, steps, runs, carry)
+        def ticks(number: Array | int) -> list[Array]:
+            steps = clock.plus(number * layout.block + jnp.arange(layout.block))
+            return list(map(jnp.asarray, steps))
 
-        return jax.lax.fori_loop(0, blocks, run_block, carry)
+        return _steps(job, runs, carry, Blocks(blocks, layout.block, ticks))
 
     return _over_tiles(layout.mesh, layout.tile, advance_tile, (job, clock, blocks), runs, carry)
 
@@ -216,8 +217,8 @@ def _single_numbers(info: Info, run: Run) -> Info:
     return info
 
 
-def _block(job: Job, steps: Clock, runs: Run, carry: Carry) -> Carry:
-    """One block of steps, for a tile of runs."""
+def _steps(job: Job, runs: Run, carry: Carry, blocks: Blocks) -> Carry:
+    """Take a tile of runs through `blocks`."""
 
     def draw(run: Run, steps: Clock) -> Noise:
         own = job.of(run)
@@ -233,7 +234,7 @@ def _block(job: Job, steps: Clock, runs: Run, carry: Carry) -> Carry:
             state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()}
         )
 
-    return scan_runs(step, draw, runs, carry, steps)
+    return scan_runs(step, draw, runs, carry, blocks)
 
 
 def _over_runs(

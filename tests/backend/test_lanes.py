@@ -1,4 +1,4 @@
-"""Loops with the runs in lanes against plain ones, on each kind of operation and on the algorithms' own steps."""
+"""Loops with the runs in lanes against plain ones, on each kind of operation and on whole steps."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxoffpac.backend import lanes
 from jaxoffpac.backend.native import linking, loop
 from jaxoffpac.backend.programs import Unsupported
 from jaxoffpac.backend.sampling import add_at, take
+from jaxoffpac.backend.stages import Blocks
 
 RANDOM = np.random.default_rng(0)
 SHARED = RANDOM.normal(size=(37, 5)).astype(np.float32)
@@ -21,11 +22,14 @@ RUNS = 2, 19
 
 
 def natively(step, settings, carry, steps, backend=loop):
-    def scan(settings, carry, ticks):
-        first = jax.tree.map(lambda leaf: leaf[0], (settings, carry, ticks))
-        return backend.scan(jax.make_jaxpr(step)(*first), settings, carry, ticks)
+    length = min(steps, 2)
+    blocks = Blocks(steps // length, length, lambda number: [number * length + jnp.arange(length)])
 
-    return jax.jit(scan)(settings, carry, [np.arange(steps, dtype=np.int32)])
+    def scan(settings, carry):
+        first = jax.tree.map(lambda leaf: leaf[0], (settings, carry, blocks.ticks(0)))
+        return backend.scan(jax.make_jaxpr(step)(*first), settings, carry, blocks)
+
+    return jax.jit(scan)(settings, carry)
 
 
 def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5, backend=loop):

@@ -25,7 +25,7 @@ from jaxoffpac.backend.programs import Operation, Unsupported
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"
-FEW_LOADS = 8
+FEW_LOADS, COLUMNS = 8, 4
 NOWHERE = np.iinfo(INDEX).max
 
 
@@ -87,6 +87,8 @@ class Window(NamedTuple):
         def uniform(index: Index) -> bool:
             return all(_uniform(start.shape, index) for start in self.starts.values())
 
+        if not uniform(index) and (column := self._column(code, buffer, index)):
+            return column
         parts = [index] if uniform(index) else pieces(index, self.run)
         if len(parts) > FEW_LOADS or not all(map(uniform, parts)):
             return buffer.gather(code, self.places(code, index))
@@ -127,6 +129,26 @@ class Window(NamedTuple):
                         before = buffer.load(code, there)
                         amount = compute(code, "add", amount.dtype, before, amount)
                     buffer.store(code, there, amount)
+
+    def _column(self, code: Code, buffer: Buffer, index: Index) -> Vector | None:
+        """One column of several rows. Loading its neighbours with it is quicker than gathers."""
+        within, last = self._within(code, index), len(self.table) - 2
+        if self.table[-1] > 1 or last not in self.follows or np.ptp(within.offsets):
+            return None
+        along = index[self.follows[last]]
+        column = int(along.offsets[0]) % COLUMNS
+        if along.most + along.offsets[0] - column + COLUMNS > self.shape[self.follows[last]]:
+            return None
+        offsets = within.offsets[0] - column + np.arange(COLUMNS)
+        firsts = self._start(code, index)
+        key = (*self.starts.values(), *(x.at(code, index) for x in self.starts.values()))
+        key += (buffer, along.base, *offsets, *(index[axis].base for axis in self.follows.values()))
+        if key not in code.known:
+            rows = (_scalar(code, code.shuffle(firsts, np.r_[at])) for at in range(firsts.length))
+            near = within._replace(offsets=offsets)
+            places = (near.plus(code, Places(0 * offsets, row)) for row in rows)
+            code.known[key] = code.join([buffer.load(code, each) for each in places])
+        return code.shuffle(code.known[key], np.arange(firsts.length) * COLUMNS + column)
 
     def _start(self, code: Code, index: Index) -> Vector:
         total = filled(0, Vector("", INDEX, len(index[-1].offsets)))

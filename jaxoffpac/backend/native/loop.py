@@ -16,7 +16,7 @@ from jaxoffpac.backend.native.compiler import Memory, Step
 from jaxoffpac.backend.native.linking import Argument
 from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
 from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
-from jaxoffpac.backend.stages import SMALL, Arrays, Stages
+from jaxoffpac.backend.stages import SMALL, Arrays, Blocks, Stages
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
@@ -26,8 +26,9 @@ LARGEST_PRODUCT = 2**16
 CACHE_LINE = 64
 
 
-def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) -> list[Array]:
-    """The last carry. `traced` takes one run's settings and carry, and one element of `ticks`."""
+def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -> list[Array]:
+    """The last carry. `traced` takes one run's settings and carry, and one step's ticks."""
+    ticks = blocks.ticks(0)
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
     if (lanes := _lanes(stages, runs)) == 1:
         stages = stages._replace(whole=stages.whole.rewritten(_along_rows))
@@ -35,19 +36,28 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, ticks: Arrays) ->
     # XLA works out step sizes, and a lone run's noise, a vector of steps at a time.
     body, handed = stages.split(lambda x: x.size <= SMALL and (runs == 1 or x not in apart))
 
-    kernel = Kernel(lanes, steps=len(ticks[0]))
+    kernel = Kernel(lanes, blocks.length)
     for value in *stages.carry, *handed:
         stacked = value in timed and value not in stages.carry
         kernel.accept(value, own=value in apart, stacked=stacked)
     kernel.loop(body.rewritten(in_simpler_terms), stages.carry)
     target, scratch = kernel.link(len(carry), groups=math.ceil(runs / lanes))
 
-    found = stages.beforehand(handed, settings, ticks)
-    state = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
-    rest = (_grouped(found[x], lanes) if x in apart else found[x] for x in handed)
-    shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
-    call = jax.ffi.ffi_call(target, shapes, input_output_aliases={i: i for i in range(len(state))})
-    return [jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2)[:runs] for x in call(*state, *rest)[:-1]]
+    def given(values: list[Value], ticks: Arrays) -> dict[Value, Array]:
+        found = stages.beforehand(values, settings, ticks)
+        return {x: _grouped(array, lanes) if x in apart else array for x, array in found.items()}
+
+    def take_block(number: Array, state: list[Array]) -> list[Array]:
+        found = lasting | given([x for x in handed if x in timed], blocks.ticks(number))
+        shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
+        in_place = {at: at for at in range(len(state))}
+        call = jax.ffi.ffi_call(target, shapes, input_output_aliases=in_place)
+        return list(call(*state, *(found[value] for value in handed))[:-1])
+
+    lasting = given([value for value in handed if value not in timed], ticks)
+    first = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
+    last = jax.lax.fori_loop(0, blocks.count, take_block, first)
+    return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last]
 
 
 class Kernel:

@@ -5,7 +5,7 @@ Every shape ends in an axis of lanes, with one run in each. It has length 1 wher
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -206,7 +206,8 @@ class Tensor:
         def recipe(code: Code, index: Index) -> Vector:
             return self.at(code, (*(index[axis] for axis in axes), index[-1]))
 
-        return Tensor.of([self], (*shape, self.shape[-1]), self.dtype, recipe)
+        view = Tensor.of([self], (*shape, self.shape[-1]), self.dtype, recipe)
+        return replace(view, factors=tuple(factor.along(shape, axes) for factor in self.factors))
 
     def write(self, code: Code, buffer: Buffer, shape: Shape, corner: Shape = ()) -> None:
         """Store it in an array of `shape`, with its first element at `corner`."""
