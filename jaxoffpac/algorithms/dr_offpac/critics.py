@@ -14,7 +14,7 @@ from jaxoffpac.backend.linalg import project
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.pair_models import Linear, Table
 
-STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03, "adam": 0.002}
+STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03, "adam": 0.002, "online adam": 0.001}
 TD_FLOW_SLOWDOWN = 0.25
 # The step by which all of a Q table follows the mean TD error, as a share of beta.
 LEVEL_SHARE = 0.1

@@ -35,6 +35,8 @@ class NetworkCritic(struct.PyTreeNode):
     model: Network
     role: str = struct.field(pytree_node=False)
     nested: bool = struct.field(pytree_node=False, default=False)
+    solver: str = struct.field(pytree_node=False, default="adam")
+    """Which default step size it takes."""
 
     def init(self, key: Array, source: Source) -> Fit:
         params = self.model.init(key)
@@ -48,7 +50,7 @@ class NetworkCritic(struct.PyTreeNode):
         outputs, pull = jax.vjp(lambda params: self._outputs(params, scene), fit.params)
         held, own = self._held(fit, scene), self._values(outputs, scene)
         (error,) = pull(equation.residual(held) + scene.batch.spread(1.0) * (held - own))
-        step = step_size(scene.settings, self.role, "adam", equation.flow)
+        step = step_size(scene.settings, self.role, self.solver, equation.flow)
         direction, moments = ADAM.update(error, fit.moments)
         step = step if scene.pace is None else step * scene.pace
         return Fit(optax.tree.add_scale(fit.params, step, direction), moments, fit.target)

@@ -28,7 +28,7 @@ class Settings(Algorithm):
     as the policy), 0.1 for SGD. From Python, also an optax schedule."""
     critic_step: float | None = number(None)
     """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd,
-    0.002 for a network."""
+    0.002 for a network (0.001 on an environment)."""
     ratio_step: float | None = number(None)
     """beta for the ratio. Under td, flow equations default to a quarter of `critic_step`."""
     grad_q_step: float | None = number(None)

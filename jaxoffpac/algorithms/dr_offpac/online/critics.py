@@ -49,7 +49,8 @@ def _network(settings: Settings, role: str, inputs: int, outputs: int) -> Critic
     chosen = NETWORK if getattr(settings, role) is None else getattr(settings, role)
     model = Network(observation_model(chosen, Scaling.identity(inputs), outputs), outputs)
     stand_in = STAND_INS.get((settings.estimator, role))
-    return stand_in(model, role) if stand_in else network_critic(role, model)
+    critic = stand_in(model, role) if stand_in else network_critic(role, model)
+    return critic.replace(solver="online adam")
 
 
 def _linear(
