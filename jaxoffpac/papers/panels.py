@@ -58,7 +58,7 @@ class Lines:
                 x, start = line.x[self._window(line)], y["estimate"][self._window(line)][0]
                 axes.plot(x, start * (x / x[0]) ** line.theory, "k--", lw=0.8, zorder=3)
         if theories := sorted({line.theory for line in self.lines if line.theory is not None}):
-            slopes = " and ".join(f"{theory:g}" for theory in theories)
+            slopes = ", ".join(f"{theory:g}" for theory in theories)
             axes.plot([], [], "k--", lw=0.8, label=f"theory: slope {slopes}")
         x_scale, y_scale = self.scales
         axes.set(xlabel=self.x_label, ylabel=self.y_label, xscale=x_scale, yscale=y_scale)

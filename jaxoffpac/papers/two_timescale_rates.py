@@ -1,4 +1,4 @@
-"""Wu et al.'s rates of t^(-2/5), and their sample complexity against the decoupled method's."""
+"""Wu et al.'s rates of t^(-2/5), and their sample complexity against two other methods'."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from jaxoffpac import problems
 from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.decoupled import Decoupled
+from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.papers.panels import Line, Lines, Panel
 from jaxoffpac.papers.resampling import best_so_far, mean_so_far, resample
@@ -25,7 +26,7 @@ SIZES = {"tiny": Size(2, 5_000), "default": Size(96, 1_000_000), "large": Size(2
 RATE = -2 / 5
 # Slopes are fitted over the last two decades.
 FITTED_SHARE = 0.01
-GRID = {"actor_step": [4.0, 16.0, 64.0, 256.0], "critic_step": [0.25, 0.5, 1.0, 2.0]}
+GRID = {"actor_step": [2.0**power for power in range(8)], "critic_step": [0.25, 1.0, 2.0]}
 
 
 def panels(size: Size) -> list[Panel]:
@@ -57,7 +58,7 @@ def panels(size: Size) -> list[Panel]:
         rate("Critic, against its fixed point", averaged, "critic_error"),
         rate("Average reward", averaged, "rate_error"),
         Lines("Optimality, which the theory does not promise", "step", GAP, gaps),
-        *_against_decoupled(garnet, steps, size.seeds),
+        *_against_baselines(garnet, steps, size.seeds),
     ]
 
 
@@ -86,11 +87,12 @@ def samples_needed(steps: np.ndarray, best: np.ndarray, accuracies: np.ndarray) 
     return np.exp([np.interp(levels, -np.log(each), times) for each in best])
 
 
-def _against_decoupled(problem: FiniteMDP, steps: np.ndarray, seeds: int) -> list[Panel]:
+def _against_baselines(problem: FiniteMDP, steps: np.ndarray, seeds: int) -> list[Panel]:
     needs, gaps = [], []
     for name, algorithm, order in (
         ("two time-scale", TwoTimescale(), 2.5),
         ("decoupled", Decoupled(), 4),
+        ("REINFORCE", Reinforce(), 2),
     ):
         settings, (result,) = tuned(algorithm, [problem], GRID, seeds, steps, progress=True)
         name = labelled(name, settings)

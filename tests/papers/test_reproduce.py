@@ -50,6 +50,9 @@ def check_two_timescale_rates(found, data):
     for panel in "Critic, against its fixed point", "Average reward":
         assert found.estimate[panel, "Garnet", "last"] < 0.02
         assert found.estimate[panel, "Garnet", "slope"] < -0.1
+    gaps = found.estimate["The same runs, tuned over (c_alpha, c_beta)"]
+    assert {name.split()[0] for name, _ in gaps.index} == {"two", "decoupled", "REINFORCE"}
+    assert gaps.between(0, 0.5).all()
 
 
 def check_two_timescale_exponents(found, data):
