@@ -10,6 +10,10 @@ import pandas as pd
 from common import true_return
 
 import jaxoffpac as jo
+from jaxoffpac.logs.improve import _learn
+from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.structure import find_horizon
+from jaxoffpac.logs.training.settings import Training
 from jaxoffpac.problems.external import icu_sepsis_arrays
 
 TEST_SEED = 10_000
@@ -44,6 +48,13 @@ def pendulum_log(seed: int, episodes: int = 300) -> pd.DataFrame:
         part = jo.collect("Pendulum-v1", episodes // 3, seed=3 * seed + number, policy=acting)
         parts.append(part.assign(episode=part.episode + number * episodes))
     return pd.concat(parts, ignore_index=True)
+
+
+def trained(log: Log, gamma: float, learner: Any = None, **settings: Any) -> Any:
+    """The policy of `improve(log, holdout=0.3)`, without the time that its report takes."""
+    training = Training(**settings)
+    seen = log.split(0.3, training.seed)[1]
+    return _learn(log, seen, gamma, find_horizon(log), learner, training, False).policy
 
 
 def logged_score(log: pd.DataFrame) -> float:

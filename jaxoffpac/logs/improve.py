@@ -110,8 +110,8 @@ def improve(
         warnings=[*learned.warnings, *report.warnings],
         diagnostics=report.diagnostics | {"policy_class": learned.kind},
         log=summarise(log, settings.min_count) | {"assumptions": notes},
-        settings=used | learned.used,
         policy=dataclasses.replace(learned.policy, learned_from=log.fingerprint()),
+        settings=used | learned.used | ({"max_share": budget.max_share} if budget else {}),
         policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
         sections=(*report.sections, *sections),
     )

@@ -83,10 +83,7 @@ class Budget:
         return special.softmax(logits - self.prices(logits, weights), 1)
 
     def prices(self, logits: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """(A,): what to take off the (N, A) `logits` of rows with those `weights`.
-
-        They minimise the dual, which is convex. Its corners are smoothed first, then sharpened.
-        """
+        """(A,): what to take off the (N, A) `logits` of rows with those `weights`."""
         limits, prices = self._limits, np.zeros(len(self.actions))
         logits = logits - logits.max(1, keepdims=True)
         reach = NEVER - len(self.caps) * logits[np.isfinite(logits)].min()
@@ -96,30 +93,47 @@ class Budget:
         weights = np.ones(len(logits)) if weights is None else weights
         weights, offers = weights / weights.sum(), (logits - prices).T
         rest = np.logaddexp.reduce(np.delete(offers, capped, 0), initial=-np.inf)
-        offers = np.vstack([offers[capped], rest])
         slack = min(SLACK, (limits.sum() - 1) / len(capped))
         aims = np.maximum(limits[capped] - slack, limits[capped] / 2)
-
-        def dual(found: np.ndarray, heat: float) -> tuple[float, np.ndarray]:
-            net = offers / heat - np.append(found, 0)[:, None]
-            odds = np.exp(net - (best := net.max(0)))
-            totals = odds.sum(0)
-            value = (best + np.log(totals)) @ weights + found @ aims
-            return value, aims - odds[:-1] @ (weights / totals)
-
-        for heat in 10.0 ** np.arange(int(np.log10(reach)), -1, -1):
-            found = optimize.minimize(
-                dual,
-                prices[capped] / heat,
-                (heat,),
-                "L-BFGS-B",
-                jac=True,
-                bounds=[(0, reach / heat)] * len(capped),
-                options={"ftol": 0, "gtol": SLACK / 10 if heat == 1 else 1e-4},
-            )
-            prices[capped] = heat * found.x
+        solve = _one_price if len(capped) == 1 else _several_prices
+        prices[capped] = solve(np.vstack([offers[capped], rest]), weights, aims, reach)
         return prices
 
     @property
     def _limits(self) -> np.ndarray:
         return np.array([self.caps.get(code, 1.0) for code in range(len(self.actions))])
+
+
+def _one_price(offers: np.ndarray, weights: np.ndarray, aims: np.ndarray, most: float) -> float:
+    """`offers` are the capped action's logits, and those of all the others together."""
+    leads = offers[0] - offers[1]
+
+    def excess(price: float) -> float:
+        return special.expit(leads - price) @ weights - aims[0]
+
+    if excess(0) <= 0 or excess(most) > 0:
+        return most * (excess(0) > 0)
+    return optimize.brentq(excess, 0, most, xtol=SLACK / 10, maxiter=200)  # pyright: ignore
+
+
+def _several_prices(
+    offers: np.ndarray, weights: np.ndarray, aims: np.ndarray, most: float
+) -> np.ndarray:
+    """They minimise the dual, which is convex. Its corners are smoothed first, then sharpened."""
+
+    def dual(prices: np.ndarray, heat: float) -> tuple[float, np.ndarray]:
+        net = offers / heat - np.append(prices, 0)[:, None]
+        odds = np.exp(net - (best := net.max(0)))
+        totals = odds.sum(0)
+        value = (best + np.log(totals)) @ weights + prices @ aims
+        return value, aims - odds[:-1] @ (weights / totals)
+
+    prices = np.zeros(len(aims))
+    for heat in 10.0 ** np.arange(int(np.log10(most)), -1, -1):
+        bounds = [(0, most / heat)] * len(aims)
+        options = {"ftol": 0, "gtol": SLACK / 10 if heat == 1 else 1e-4}
+        found = optimize.minimize(
+            dual, prices / heat, (heat,), "L-BFGS-B", jac=True, bounds=bounds, options=options
+        )
+        prices = heat * found.x
+    return prices

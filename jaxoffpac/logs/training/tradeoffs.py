@@ -32,7 +32,7 @@ def simplification(rules: Appraisal, trial: Trial) -> Section:
     cost = paired.interval(trial.design.decisions.log.units, (min(both), max(both)))
     trusted = full.report.trusted and rules.report.trusted
     summary = (
-        f"The full policy that the rules simplify earns {cost.in_words(scale)} more than they do."
+        f"The full policy's value minus that of its simplified rules is {cost.in_words(scale)}."
     )
     if not trusted:
         summary += " That is not to be trusted, since one of the two estimates is not."

@@ -15,7 +15,7 @@ from jaxoffpac.logs.verdict.page import Opening, report_folder
 from jaxoffpac.logs.verdict.sections import Section
 from jaxoffpac.logs.verdict.sensitivity import UNTESTED, Sensitivity
 
-Setting = str | float | tuple[int, ...]
+Setting = str | float | tuple[int, ...] | dict[str, float]
 
 # To be established in four logs of five, a gain must be so many of its interval's half widths.
 POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
