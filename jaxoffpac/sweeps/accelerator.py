@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -29,11 +30,9 @@ from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems import garnet, random_features
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps.devices import use_all_cores
-from jaxoffpac.sweeps.plan import MAX_BLOCK
 from jaxoffpac.sweeps.sweep import sweep
 
-# Any multiple of the longest block runs in the same program.
-STEPS, COMPARED_SEEDS = MAX_BLOCK, 16
+STEPS, COMPARED_SEEDS = 256, 16
 CPU_SEEDS, ACCELERATOR_SEEDS = 256, 8_192
 # Between what another order of summation changes, and what products in bfloat16 do.
 TOLERANCE = 1e-4
@@ -135,7 +134,9 @@ def _measure(trial: Trial, seeds: int, seconds: float) -> tuple[np.ndarray, floa
 
     def run(steps: int) -> tuple[np.ndarray, float]:
         began = time.perf_counter()
-        result = quietly(trial.algorithm, problem, seeds=seeds, steps=steps, record_every=steps)
+        # So short a run may warn that its critics are poor, which is beside the point.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            result = quietly(trial.algorithm, problem, seeds=seeds, steps=steps, record_every=steps)
         return np.asarray(result.policy)[:COMPARED_SEEDS], time.perf_counter() - began
 
     policies, steps, extra = run(STEPS)[0], STEPS, 0.0
@@ -143,7 +144,9 @@ def _measure(trial: Trial, seeds: int, seconds: float) -> tuple[np.ndarray, floa
     shortest = run(STEPS)[1]
     while extra <= seconds:
         steps *= 4
-        extra = run(steps)[1] - shortest
+        # Only a second run counts, since the first may have compiled for its length.
+        if run(steps)[1] - shortest > seconds:
+            extra = run(steps)[1] - shortest
     learned = policies.reshape(len(policies), -1) - 1 / problem.shape[1]
     return learned, seeds * (steps - STEPS) * trial.transitions / extra
 
