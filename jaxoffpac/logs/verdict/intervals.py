@@ -21,9 +21,10 @@ class Interval(NamedTuple):
     high: float
 
     def rounded(self, number: float, scale: float) -> str:
-        """With two digits of the width, or failing that four of `scale`, the returns' size."""
+        """With two digits of the width and of `scale`, the returns' size. With no width, four."""
         width = self.high - self.low
-        digits, size = (2, width) if width > NEGLIGIBLE * scale else (4, scale or 1)
+        has_width = width > NEGLIGIBLE * scale
+        digits, size = (2, min(width, scale or width)) if has_width else (4, scale or 1)
         return f"{number:z,.{max(digits - 1 - math.floor(math.log10(size)), 0)}f}"
 
     def in_words(self, scale: float) -> str:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxoffpac as jo
-from jaxoffpac.logs.verdict.intervals import Estimate
+from jaxoffpac.logs.verdict.intervals import Estimate, Interval
 
 
 def interval_of_mean(sample, extremes, units=None):
@@ -99,3 +99,7 @@ def test_a_row_that_loops_cannot_both_keep_its_weight_and_surprise():
     )
     value = jo.evaluate(rows, policy, gamma=1).value
     assert value.low < 0.8 < value.high < value.low + 0.1
+
+
+def test_a_wide_interval_keeps_the_digits_that_set_a_click_rate_apart_from_the_logs():
+    assert Interval(0.0051, 0, 0.104).in_words(0.0128) == "0.005 (0.000 to 0.104)"
