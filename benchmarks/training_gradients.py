@@ -45,8 +45,22 @@ def experience(continuous: bool) -> jo.Experience:
     )
 
 
-def environment(name: str) -> jo.Environment:
-    return jo.Environment.from_gymnax(name)
+def cartpole() -> jo.Environment:
+    return jo.Environment.from_gymnax("CartPole-v1")
+
+
+def steering() -> jo.Environment:
+    """Continuous actions. gymnax's environments stop the gradients that would pass through them."""
+
+    def reset(key: jax.Array) -> tuple:
+        position = jax.random.normal(key, (1,))
+        return position, position
+
+    def step(key: jax.Array, position: jax.Array, push: jax.Array) -> tuple:
+        position = 0.8 * position + push + 0.1 * jax.random.normal(key, (1,))
+        return position, position, -(position[0] ** 2), False, False
+
+    return jo.Environment(reset, step, (-1, 1))
 
 
 # A ReLU's gradient jumps, and so does what is trained with it.
@@ -69,22 +83,22 @@ CASES: dict[str, tuple[jo.Algorithm, Callable[[], object]]] = {
     "networks": (NETWORKS, lambda: experience(continuous=False)),
     "continuous": (NETWORKS, lambda: experience(continuous=True)),
     "drawn-rows": (TABLES.replace(batch_size=4), lambda: jo.problems.garnet(64, 2)),
-    "replay": (REPLAY, lambda: environment("CartPole-v1")),
-    "replay-continuous": (REPLAY, lambda: environment("Pendulum-v1")),
+    "replay": (REPLAY, cartpole),
+    "replay-continuous": (REPLAY, steering),
     "replay-paper": (
         jo.DROffPAC.paper(actor_step=0.1, critic_step=0.03, batch_size=8, buffer_size=32),
-        lambda: environment("CartPole-v1"),
+        cartpole,
     ),
     "ace": (jo.ACE(), lake),
     "two-timescale": (ONLINE, lake),
     "start-state": (ONLINE.replace(objective="start-state"), lake),
     "decoupled": (jo.Decoupled(actor_step=4.0, critic_step=0.5), lake),
     "reinforce": (jo.Reinforce(actor_step=4.0, critic_step=0.5), lambda: jo.problems.garnet(4, 2)),
-    "pendulum": (ONLINE.replace(actor_step=0.1), lambda: environment("Pendulum-v1")),
+    "two-timescale-continuous": (ONLINE.replace(actor_step=0.1), steering),
 }
 
 
-def nudged(tree: optax.Params, amount: jax.Array) -> optax.Params:
+def nudged(tree: optax.Params, amount: jax.Array) -> Any:
     """`tree` in full precision, moved along a fixed direction that has no pattern."""
     flat, unflatten = ravel_pytree(optax.tree.cast(tree, float))
     return unflatten(flat + amount * np.random.default_rng(0).normal(size=flat.size))
@@ -131,7 +145,7 @@ def trained(name: str, steps: int) -> tuple[Callable, dict[str, float]]:
 
 
 def errors(name: str, steps: int = STEPS) -> dict[str, float]:
-    """For each input, the gradient's error relative to a central difference, in float64."""
+    """For each input, the gradient's error in float64, over a central difference plus 1e-4."""
     with jax.enable_x64():
         outcome, origin = trained(name, steps)
 
