@@ -45,7 +45,8 @@ def _divide(table: Table, named: Roles) -> tuple[Roles, Episodes]:
     """A usual name is only a guess, so one that does not fit is left unused and gets a warning."""
     guessed = with_usual_episodes(table, named)
     for roles in guessed, dataclasses.replace(guessed, step=None, first=None):
-        if roles != named:
+        # From Python 3.13, a dataclass would compare the data frames that both hold, and fail.
+        if vars(roles) != vars(named):
             with contextlib.suppress(InputError):
                 return roles, find_episodes(table, roles)
     return named, find_episodes(table, named)
