@@ -90,13 +90,13 @@ class Budget:
         prices[limits == 0] = 2 * reach
         if not len(capped := np.flatnonzero(limits * (1 - limits))):
             return prices
-        weights = np.ones(len(logits)) if weights is None else weights
-        weights, offers = weights / weights.sum(), (logits - prices).T
+        counts = np.ones(len(logits)) if weights is None else weights
+        shares, offers = counts / counts.sum(), (logits - prices).T
         rest = np.logaddexp.reduce(np.delete(offers, capped, 0), initial=-np.inf)
         slack = min(SLACK, (limits.sum() - 1) / len(capped))
         aims = np.maximum(limits[capped] - slack, limits[capped] / 2)
         solve = _one_price if len(capped) == 1 else _several_prices
-        prices[capped] = solve(np.vstack([offers[capped], rest]), weights, aims, reach)
+        prices[capped] = solve(np.vstack([offers[capped], rest]), shares, aims, reach)
         return prices
 
     @property
