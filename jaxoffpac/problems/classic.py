@@ -108,11 +108,12 @@ def grid(
         raise InputError("The grid's features are one-hot or quadratic, and its seed is from 0.")
     cells = np.stack(np.divmod(np.arange(side**2), side), 1)
     arrived = np.clip(cells[:, None] + [[1, 0], [0, 1], [-1, 0], [0, -1]], 0, side - 1)
-    next_states, heading = arrived @ [side, 1], np.eye(4)[(cells[:, 0] == side - 1).astype(int)]
+    next_states = (arrived @ [side, 1]).astype(int)
+    heading = np.eye(4)[(cells[:, 0] == side - 1).astype(int)]
     behaviour = purpose * heading + (1 - purpose) / 4
 
     random, visits = np.random.default_rng(seed), np.zeros((side**2, 4))
-    states = random.integers(side**2, size=walks)
+    states: np.ndarray = random.integers(side**2, size=walks)
     for _ in range(length):
         actions = random.multinomial(1, behaviour[states]).argmax(1)
         np.add.at(visits, (states, actions), 1)

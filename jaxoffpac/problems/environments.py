@@ -115,7 +115,7 @@ class World(struct.PyTreeNode):
     def explored(cls, environment: Environment) -> tuple[Self, np.ndarray]:
         """The world, scaled to the observations that random actions produce, and their rewards."""
         observations, _, moves = explore(environment)
-        return cls(environment, Scaling.of(observations)), moves.reward
+        return cls(environment, Scaling.of(observations)), np.asarray(moves.reward)
 
     def begin(self, key: Array) -> Position:
         state, observation = self.environment.reset(key)

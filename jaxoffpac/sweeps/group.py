@@ -72,7 +72,8 @@ class Group:
         final = record.params, record.probs, self.carry.state if with_state else None
         recorded = np.full(self.size, self.recorded)
         found = self.curves, self.initial, self.diverged, recorded
-        return Outcome(*found, *devices.fetch((*final, record.warnings), self.size))
+        warned = jax.tree.map(np.asarray, devices.fetch(record.warnings, self.size))
+        return Outcome(*found, *devices.fetch(final, self.size), warned)
 
     def snapshot(self) -> Snapshot:
         leaves = jax.tree.leaves(devices.fetch(self.carry, self.size))

@@ -36,7 +36,7 @@ def _observed(algorithm: Algorithm, world: Environment, means: np.ndarray) -> di
     means = means[:, ~np.isnan(means).all(0)]
 
     def stays_at(level: np.ndarray) -> np.ndarray:
-        return np.isclose(means, level, rtol=ROUNDING, atol=0).all(1)
+        return np.asarray(np.isclose(means, level, rtol=ROUNDING, atol=0).all(1))
 
     if not (means.size and stays_at(means[:, :1]).any()):
         return {}

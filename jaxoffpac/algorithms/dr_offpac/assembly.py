@@ -71,8 +71,8 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
     summary, policy = Summary.build(data, shares, weights), _softmax(settings, data, shares > 0)
     optimiser = LINEAR_OPTIMISER if settings.policy is None else NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)
-    parts = chosen_parts(settings, optimiser) | {"audit": Audit.build(settings, data, critics)}
-    return Source(stream, summary, data.gamma, policy, critics, **parts)
+    parts, audit = chosen_parts(settings, optimiser), Audit.build(settings, data, critics)
+    return Source(stream, summary, data.gamma, policy, critics, audit=audit, **parts)
 
 
 def observed_source(settings: Settings, data: Experience) -> Source:
@@ -166,9 +166,9 @@ def _observed_policy(settings: Settings, data: Experience) -> ObservedPolicy:
     if given is None:
         architecture = MLP() if settings.policy is None else settings.policy
         return ObservedPolicy.build(architecture, head, Scaling.of(data.observations))
-    if not hasattr(given, "head"):
+    if not isinstance(given, ObservedPolicy):
         raise InputError("On Experience, initial_policy must be the `policy` of a prepared source.")
-    if std is not None and given.head.std != std:
+    if std is not None and getattr(given.head, "std", None) != std:
         warnings.warn(
             "action_std is not used: the data's initial_policy has its own.", stacklevel=1
         )

@@ -9,8 +9,8 @@ import operator
 from collections.abc import Mapping
 from typing import Self
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
@@ -81,16 +81,28 @@ class Audit(struct.PyTreeNode):
         if (settings.estimator, settings.mode) == ("DR", "adjoint"):
             full_q = _sum(q, critics.grad_ratio.read(fits.grad_ratio, scene))
             full_ratio = _sum(ratio, critics.grad_q.read(fits.grad_q, scene._replace(ratio=ratio)))
-        flows = (_flow_misfit(batch, each) for each in (ratio, full_ratio))
-        misfits = Four(_value_misfit(batch, q), *flows, _value_misfit(batch, full_q))
-        return misfits, jnp.sum(batch.spread(1.0) * (_sum(full_ratio, 0 * batch.probs) < 0))
+        misfits = Four(
+            q=_value_misfit(batch, q),
+            ratio=_flow_misfit(batch, ratio),
+            grad_q=_flow_misfit(batch, full_ratio),
+            grad_ratio=_value_misfit(batch, full_q),
+        )
+        negative = False if full_ratio is None else full_ratio < 0
+        return misfits, jnp.sum(batch.spread(1.0) * negative)
 
     def _batch(self, probs: Array, source: Source) -> Batch:
         """Every transition, with its weight."""
-        data = self.data
-        discounts, starts = source.gamma * ~data.terminated, np.arange(len(data.initial))
-        columns = data.pairs, data.rewards, discounts, data.weights, data.next_states, starts
-        return Batch(probs, *map(jnp.asarray, (*columns, source.scale * data.initial)))
+        data = jax.tree.map(jnp.asarray, self.data)
+        return Batch(
+            probs,
+            pairs=data.pairs,
+            rewards=data.rewards,
+            discounts=source.gamma * ~data.terminated,
+            weights=data.weights,
+            successors=data.next_states,
+            starts=jnp.arange(len(data.initial)),
+            start_weights=source.scale * data.initial,
+        )
 
 
 def _value_misfit(batch: Batch, q: Array | None) -> Array:
