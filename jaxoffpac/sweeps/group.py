@@ -17,6 +17,8 @@ from jaxoffpac.sweeps.snapshots import Snapshot
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the dispatch.
 CHUNK_SECONDS = 0.5
+# Every chunk copies the states, which a CPU does slowly. Replay buffers need longer to hide that.
+CPU_BYTES_PER_CHUNK_SECOND, MAX_CHUNK_SECONDS = 2e7, 8.0
 MAX_CHUNK_STEPS = 2**30
 
 
@@ -56,7 +58,7 @@ class Group:
         (seconds,) = devices.agree(time.perf_counter() - began)
         self.step, self._latest = self.step + blocks * layout.block, None
         if layout == self.plan.layout:
-            fitting = blocks * layout.block * CHUNK_SECONDS / max(seconds, 1e-6)
+            fitting = blocks * layout.block * self._chunk_seconds() / max(seconds, 1e-6)
             self._steps = int(min(fitting, MAX_CHUNK_STEPS))
         if self.step == self.schedule[index]:
             steps = self.step - (self.schedule[index - 1] if index else 0)
@@ -109,6 +111,12 @@ class Group:
     def _chunk(self, layout: loop.Layout, blocks: int) -> loop.Carry:
         arguments = self.carry, Clock.at(self.step), np.int32(blocks)
         return loop.advance(layout, self.job, self.runs, *arguments)
+
+    def _chunk_seconds(self) -> float:
+        mesh = self.plan.layout.mesh
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry)) / mesh.size
+        hiding = size / CPU_BYTES_PER_CHUNK_SECOND if mesh.devices.flat[0].platform == "cpu" else 0
+        return max(CHUNK_SECONDS, min(hiding, MAX_CHUNK_SECONDS))
 
     def _measured(self, record: loop.Record) -> tuple[dict[str, np.ndarray], np.ndarray]:
         measures, diverged = devices.fetch(record[:2], self.size)
