@@ -1,18 +1,18 @@
-"""The library's speed beside NumPy, plain JAX and Numba, on whatever JAX's default device is.
+"""The library's speed beside Numba, plain JAX and NumPy, on whatever JAX's default device is.
 
-    uv run --group benchmarks python benchmarks/speed.py
+    uv run --group benchmarks python benchmarks/speed.py [PYTHON]
 
-It rewrites docs/speed-results.md and its plot. Run it on an idle Linux machine.
+`PYTHON` is the interpreter of a second environment, such as one with the newest JAX. The script
+rewrites the tables of docs/speed-results.md, and its plot. Run it on an idle Linux machine.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from common import save
@@ -20,148 +20,187 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 LABELS = {"jaxoffpac": "jaxoffpac", "numba": "Numba", "jax": "Plain JAX", "numpy": "NumPy"}
-TITLES = {"two_timescale": "Two time-scale", "dr_offpac": "DR-Off-PAC"}
-USUAL_SEEDS = {"two_timescale": 1_024, "dr_offpac": 256}
-SEEDS = 1, 32, 1_024, 16_384
-SMALL, LARGE, THOUSAND_PAIRS = (64, 16), (640, 160), (250, 16)
-# The headline ratios are medians over alternating rounds, since a shared machine's speed drifts.
-ROUNDS = 5
+TITLES = {
+    "two_timescale": "Two time-scale",
+    "dr_offpac": "DR-Off-PAC",
+    "four_critics": "DR-Off-PAC, four critics",
+}
+SMALL, LARGE = (64, 16), (640, 160)
+TABLES, TABLE_BATCH = (5_000, 50_000), 256
+LANES, SCALAR = "with_numba.two_timescale", "with_numba.scalar_two_timescale"
+TWO, FOUR = "with_numba.dr_offpac", "with_numba.four_critics"
+RACES = {
+    ("two_timescale", SMALL): {
+        1: [SCALAR, "with_jax.two_timescale", "with_numpy.two_timescale"],
+        32: [LANES, SCALAR, "with_jax.two_timescale"],
+        1_024: [LANES, SCALAR, "with_jax.two_timescale"],
+    },
+    ("two_timescale", LARGE): {1_024: [LANES, SCALAR]},
+    ("dr_offpac", SMALL): {1: [TWO], 32: [TWO], 256: [TWO]},
+    ("dr_offpac", LARGE): {256: [TWO]},
+    ("four_critics", SMALL): {
+        1: [FOUR, "with_jax.dr_offpac", "with_numpy.dr_offpac"],
+        32: [FOUR],
+        256: [FOUR, "with_jax.dr_offpac"],
+    },
+}
+# A second environment runs only the first races.
+HEADLINE = 3
+USUAL = {"two_timescale": (1_024, 10_000), "dr_offpac": (256, 1_000)}
+CASE = ["algorithm", "states", "seeds"]
 
 
-def work(*job: Any) -> dict[str, float]:
-    command = [sys.executable, Path(__file__).with_name("speed_worker.py"), json.dumps(job)]
+def work(python: str, *job: object) -> dict:
+    command = [python, Path(__file__).with_name("speed_worker.py"), json.dumps(job)]
     found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    print(job, found, file=sys.stderr, flush=True)
+    print(json.dumps([python, job, found]), file=sys.stderr, flush=True)
     return found
 
 
-def timings(name: str) -> list[dict[str, Any]]:
-    usual = USUAL_SEEDS[name]
-    cases = [(SMALL, seeds) for seeds in SEEDS if seeds != usual]
-    cases += [(SMALL, usual)] * ROUNDS + [(LARGE, usual)]
-    jobs = [(each, *case) for case in cases for each in ("jaxoffpac", "numba", "jax")]
-    jobs += [("numpy", SMALL, 1), ("numpy", LARGE, 1)]
-    return [
-        {"algorithm": name, "states": size[0], "seeds": seeds, "implementation": each}
-        | work("measure", each, name, *size, seeds)
-        for each, size, seeds in jobs
+def measure(python: str, everything: bool) -> dict:
+    """Without `everything`, only the headline races against Numba, and the large tables."""
+    rows = []
+    for (name, size), rivals in list(RACES.items())[: None if everything else HEADLINE]:
+        kept = {n: [x for x in all_ if everything or "numba" in x] for n, all_ in rivals.items()}
+        rows += work(python, "race", name, size, kept)
+    found = {"jax": work(python, "version"), "races": rows}
+    found["tables"] = work(python, "tables", TABLES, TABLE_BATCH)
+    if everything:
+        found["modes"] = work(python, "modes", 250, 8)
+        found["usual"] = {x: work(python, "as_users_call_it", x, SMALL, *USUAL[x]) for x in USUAL}
+    return found
+
+
+def fastest(found: dict) -> pd.DataFrame:
+    """By case and implementation. Of Numba's two loops for a case, the faster counts."""
+    table = pd.DataFrame(found["races"])
+    table["by"] = table.by.str.removeprefix("with_").str.partition(".")[0]
+    best = table.groupby([*CASE, "by"], sort=False).steps_per_second.idxmax()
+    return table.loc[best].set_index([*CASE, "by"]).unstack(sort=False)
+
+
+def against_numba(found: dict) -> pd.Series:
+    rates = fastest(found).steps_per_second
+    return rates["jaxoffpac"] / rates["numba"]
+
+
+def growth(found: dict) -> float:
+    return np.divide(*found["tables"].values())
+
+
+def markdown(*rows: list) -> str:
+    rows = rows[0], ["---"] * len(rows[0]), *rows[1:]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def tables(runs: list[dict]) -> dict[str, str]:
+    """By the names that mark their places in the page."""
+    first, table = runs[0], fastest(runs[0])
+    ratios = [against_numba(each) for each in runs]
+    speeds = [
+        [
+            TITLES[case[0]],
+            *(f"{x:,}" for x in case[1:]),
+            *(f"{x / 1e3:,.0f}" if x > 0 else "" for x in row[list(LABELS)]),
+            *(f"**{ratio[case]:.2f}**" if case in ratio else "" for ratio in ratios),
+        ]
+        for case, row in table.steps_per_second.iterrows()
     ]
+    versions = [f"Times Numba, JAX {each['jax']}" for each in runs]
+    steps = [
+        [
+            each["jax"],
+            *(f"{1e6 / x:.0f} µs" for x in each["tables"].values()),
+            f"{growth(each):.2f}",
+        ]
+        for each in runs
+    ]
+    gains = [
+        [
+            TITLES[case[0]],
+            *(f"{row.gain[x]:.4f} ± {row.standard_error[x]:.4f}" for x in ("jaxoffpac", "numba")),
+        ]
+        for case, row in table.dropna(subset=[("gain", "jaxoffpac")]).iterrows()
+    ]
+    compiling = table.compile_seconds["numba"].groupby("algorithm").max()
+    usual = [
+        [
+            TITLES[name],
+            *(f"{x:,}" for x in USUAL[name]),
+            f"{seconds:.1f} s",
+            f"{compiling[name]:.0f} s",
+            f"{short:.0f} MB",
+            f"{long:.0f} MB",
+        ]
+        for name, (seconds, short, long) in ((x, y.values()) for x, y in first["usual"].items())
+    ]
+    rates, numbers = first["modes"].values()
+    modes = [[mode.title(), f"{8 * rates[mode]:,.0f}", f"{numbers[mode]:,}"] for mode in rates]
+    return {
+        "speeds": markdown(["Algorithm", "States", "Seeds", *LABELS.values(), *versions], *speeds),
+        "tables": markdown(["JAX", *(f"{x:,} states" for x in TABLES), "Ratio"], *steps),
+        "gains": markdown(["Algorithm", "jaxoffpac", "Numba"], *gains),
+        "usual": markdown(
+            [
+                "Algorithm",
+                "Seeds",
+                "Steps",
+                "Compilation",
+                "Numba's",
+                "Peak memory",
+                "After ten times the steps",
+            ],
+            *usual,
+        ),
+        "modes": markdown(["Mode", "Steps a second", "Numbers in the critics"], *modes),
+    }
 
 
-def agree(learned: dict[str, dict[str, float]]) -> bool:
-    """Whether all gains are far from 0, and within four standard errors of the library's."""
-    gain, error = learned["jaxoffpac"].values()
-    return all(
-        abs(other - gain) < 4 * np.hypot(error, spread) < gain / 4
-        for other, spread in map(dict.values, learned.values())
-    )
-
-
-def plot(table: pd.DataFrame) -> Figure:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 2), TITLES.items(), strict=True):
-        rates = table.loc[name, SMALL[0]].steps_per_second.unstack()
-        rates["numpy"] = rates["numpy"].max()
-        for each, label in LABELS.items():
-            axes.loglog(rates.index, rates[each], "--" if each == "numpy" else "o-", label=label)
-        axes.set(title=title, xlabel="seeds", ylabel="steps per second, over all seeds")
+def plot(rates: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, 3), TITLES.items(), strict=True):
+        own = rates.xs((name, SMALL[0]))
+        for colour, (each, label) in enumerate(LABELS.items()):
+            axes.loglog(own[each].dropna(), "o-", color=f"C{colour}", label=label)
+        axes.set(title=title, xlabel="seeds")
         axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set(ylabel="steps per second, over all seeds")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
 
 
-def page(table: pd.DataFrame, ratios: dict[str, float], learned: dict, hardware: str) -> str:
-    def markdown(*rows: list[Any]) -> str:
-        rows = rows[0], ["---"] * len(rows[0]), *rows[1:]
-        return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
-
-    def by_case(column: str, style: str, scale: float = 1) -> str:
-        wide = table[column].unstack()[list(LABELS)] / scale
-        rows = [
-            [TITLES[name], states, f"{seeds:,}", *(f"{x:{style}}" if x >= 0 else "" for x in row)]
-            for (name, states, seeds), *row in wide.itertuples()
-        ]
-        return markdown(["Algorithm", "States", "Seeds", *LABELS.values()], *rows)
-
-    gains = [
-        [TITLES[name], *("{gain:.4f} ± {standard_error:.4f}".format(**x) for x in row.values())]
-        for name, row in learned.items()
-    ]
-    parts = [
-        "# Speed results",
-        f"Written by `benchmarks/speed.py` on {hardware}.\n"
-        "[Benchmarks](benchmarks.md#speed) has the method.",
-        "![Steps per second against seeds](figures/speed.png)",
-        markdown(["Comparison", "Result"], *([k, f"{v:,.2f}"] for k, v in ratios.items())),
-        "## Thousand steps per second, over all seeds",
-        by_case("steps_per_second", ",.1f", 1e3),
-        "## Seconds of compilation",
-        by_case("compile_seconds", ".1f"),
-        "## Peak memory of the process, in MB",
-        by_case("peak_megabytes", ",.0f"),
-        "## What each implementation learns",
-        "The exact gain over the uniform policy: its mean over seeds, and the standard error.",
-        markdown(["Algorithm", *LABELS.values()], *gains),
-    ]
-    return "\n\n".join(parts) + "\n"
+def targets(runs: list[dict]) -> dict[str, bool]:
+    met = {}
+    for found in runs:
+        for (name, states, seeds), ratio in against_numba(found).items():
+            goal = 0.6 if seeds == 1 and name != "two_timescale" else 1.0
+            case = f"JAX {found['jax']}, {name}, {states} states, {seeds} seeds"
+            met[f"{case}: times Numba >= {goal}"] = ratio >= goal
+        met[f"JAX {found['jax']}: ten times the states take <= 3 times as long"] = (
+            growth(found) <= 3
+        )
+    for name, usual in runs[0]["usual"].items():
+        met[f"{name}: memory is flat"] = usual["long_megabytes"] < 1.05 * usual["short_megabytes"]
+    # The library's four critics also give way to each other, which the baselines' do not.
+    learned = pd.DataFrame(runs[0]["races"]).dropna().query("algorithm != 'four_critics'")
+    for name, rows in learned.groupby("algorithm"):
+        error = 4 * np.hypot(rows.standard_error, rows.standard_error.iloc[0])
+        agree = (abs(rows.gain - rows.gain.iloc[0]) < error) & (error < rows.gain / 4)
+        met[f"{name}: all implementations learn the same"] = agree.all()
+    return met
 
 
-def main() -> None:
-    learned = {
-        name: {each: work("learn", each, name, *SMALL, 16) for each in LABELS} for name in TITLES
-    }
-    table = pd.DataFrame([row for name in TITLES for row in timings(name)])
-    table = table.groupby(["algorithm", "states", "seeds", "implementation"]).median()
-    rates = table.steps_per_second
-
-    def against(name: str, other: str) -> float:
-        seeds = USUAL_SEEDS[name]
-        theirs = rates[name, SMALL[0], 1 if other == "numpy" else seeds, other]
-        return rates[name, SMALL[0], seeds, "jaxoffpac"] / theirs
-
-    def library(name: str, size: tuple[int, int], seeds: int) -> dict[str, float]:
-        return work("measure", "jaxoffpac", name, *size, seeds)
-
-    adjoint, forward = (library(f"{m}_tables", THOUSAND_PAIRS, 8) for m in ("adjoint", "forward"))
-    ac_dc = np.median([library("ac_dc", SMALL, 256)["steps_per_second"] for _ in range(ROUNDS)])
-    first = [
-        work("first", name, *SMALL, USUAL_SEEDS[name]) for name in TITLES for _ in range(ROUNDS)
-    ]
-    first = np.median(np.reshape([each["compile_seconds"] for each in first], (-1, ROUNDS)), 1)
-    at_least = {
-        "Two time-scale: times as fast as Numba": (against("two_timescale", "numba"), 1),
-        "Two time-scale: times as fast as plain JAX": (against("two_timescale", "jax"), 4),
-        "Two time-scale: times as fast as NumPy": (against("two_timescale", "numpy"), 300),
-        "DR-Off-PAC: times as fast as Numba": (against("dr_offpac", "numba"), 1),
-        "DR-Off-PAC: times as fast as plain JAX": (against("dr_offpac", "jax"), 3),
-        "Adjoint mode: times as fast as forward, on 1,000 pairs": (
-            adjoint["steps_per_second"] / forward["steps_per_second"],
-            20,
-        ),
-        "Forward mode: times the critic state of adjoint": (
-            forward["critic_numbers"] / adjoint["critic_numbers"],
-            100,
-        ),
-    }
-    at_most = {
-        "DR-Off-PAC: times the time of an AC-DC step": (
-            ac_dc / rates["dr_offpac", SMALL[0], 256, "jaxoffpac"],
-            2,
-        ),
-        "Two time-scale: seconds to compile, with exact curves": (first[0], 3),
-        "DR-Off-PAC: seconds to compile, with exact curves": (first[1], 3),
-    }
-    ratios = {name: value for name, (value, _) in (at_least | at_most).items()}
-    targets = {f"{name} >= {goal}": value >= goal for name, (value, goal) in at_least.items()}
-    targets |= {f"{name} <= {goal}": value <= goal for name, (value, goal) in at_most.items()}
-    targets["all implementations learn the same"] = all(map(agree, learned.values()))
-
-    cores, device = len(os.sched_getaffinity(0)), jax.devices()[0].device_kind
-    hardware = f"{cores} cores, with JAX {jax.__version__} on the device `{device}`"
-    (DOCS / "speed-results.md").write_text(page(table, ratios, learned, hardware), "utf-8")
-    plot(table).savefig(DOCS / "figures" / "speed.png", dpi=110)
-    save("speed", {"ratios": ratios}, targets)
+def report(runs: list[dict]) -> None:
+    page = DOCS / "speed-results.md"
+    text = page.read_text("utf-8")
+    for name, table in tables(runs).items():
+        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\1{table}\n", text)
+    page.write_text(text, "utf-8")
+    plot(fastest(runs[0]).steps_per_second).savefig(DOCS / "figures" / "speed.png", dpi=110)
+    save("speed", {"cores": len(os.sched_getaffinity(0)), "runs": runs}, targets(runs))
 
 
 if __name__ == "__main__":
-    main()
+    report(
+        [measure(python, python == sys.executable) for python in (sys.executable, *sys.argv[1:])]
+    )

@@ -1,11 +1,12 @@
-"""Times one implementation on one case, in a process of its own, and prints the result as JSON."""
+"""Times one case in a process of its own, and prints the result as JSON."""
 
+import functools
 import importlib
 import json
 import resource
 import sys
 import time
-from typing import Any
+import warnings
 
 import jax
 import numpy as np
@@ -14,28 +15,20 @@ from scipy.special import softmax
 
 import jaxoffpac as jo
 
-SECONDS, REPEATS = 0.7, 5
-SHORT = 4
-# Each implementation also trains for this long, on the smallest problem, to show what it learns.
-LEARNING_STEPS = {"two_timescale": 20_000, "dr_offpac": 1_000}
-
+SECONDS, ROUNDS, SHORT = 0.12, 5, 4
+# Each implementation also trains for this long, with these seeds, to show what it learns.
+LEARNING_SEEDS = 32
+LEARNING_STEPS = {"two_timescale": 20_000, "dr_offpac": 1_000, "four_critics": 1_000}
 ALGORITHMS = {
     "two_timescale": tasks.TWO_TIMESCALE,
     "dr_offpac": tasks.DR_OFFPAC,
-    "ac_dc": tasks.DR_OFFPAC.replace(estimator="I"),
-    "adjoint_tables": tasks.DR_OFFPAC,
-    "forward_tables": tasks.DR_OFFPAC.replace(mode="forward"),
+    "four_critics": tasks.FOUR_CRITICS,
 }
 
 
-def trainer(implementation: str, name: str, mdp: jo.FiniteMDP, task: tasks.Task, seeds: int) -> Any:
-    if implementation != "jaxoffpac":
-        module = importlib.import_module(f"baselines.with_{implementation}")
-        return getattr(module, name)(task, seeds)
-    jo.use_all_cores()
-    importlib.import_module("xarray")  # Loading it is no part of compilation.
-    options: dict[str, Any] = {"seeds": seeds, "evaluate": False, "progress": False}
-    return lambda n: jo.sweep(ALGORITHMS[name], mdp, steps=n, record_every=n, **options).params
+def library(algorithm: jo.Algorithm, problem: object, seeds: int) -> tasks.Trainer:
+    options = {"seeds": seeds, "evaluate": False, "progress": False}
+    return lambda n: jo.sweep(algorithm, problem, steps=n, record_every=n, **options).params
 
 
 def seconds(train: tasks.Trainer, steps: int) -> float:
@@ -44,58 +37,110 @@ def seconds(train: tasks.Trainer, steps: int) -> float:
     return time.perf_counter() - began
 
 
-def rate(train: tasks.Trainer) -> float:
-    """Steps per second, from the extra time that twice as many take, so without fixed costs."""
-    fixed, steps = seconds(train, SHORT), SHORT
-    # A length's first call may compile, so only its second one counts.
-    while (taken := min(seconds(train, steps), seconds(train, steps)) - fixed) < SECONDS / 2:
-        steps *= 16 if taken < SECONDS / 64 and fixed < SECONDS / 4 else 2
+def length(train: tasks.Trainer) -> int:
+    """A power of two of steps that takes long enough to time, beside the call's fixed cost."""
+
+    def settled(steps: int) -> float:
+        # A length's first call may compile.
+        return min(seconds(train, steps), seconds(train, steps))
+
+    fixed, steps = settled(SHORT), SHORT
+    wanted, taken = max(SECONDS, fixed), 0.0
+    while taken < wanted:
+        steps *= 2 ** int(np.clip(np.ceil(np.log2(wanted / max(taken, 1e-6))), 1, 4))
+        taken = settled(steps) - fixed
     seconds(train, 2 * steps)
-    times = [(seconds(train, steps), seconds(train, 2 * steps)) for _ in range(REPEATS)]
-    once, twice = np.median(times, 0)
-    return steps / (twice - once)
+    return steps
 
 
-def measure(implementation: str, name: str, states: int, features: int, seeds: int) -> dict:
-    mdp, task = tasks.build(states, features)
-    if name.endswith("tables"):
-        mdp = jo.problems.garnet(states, tasks.ACTIONS, tasks.BRANCHING)
-    train = trainer(implementation, name, mdp, task, seeds)
-    found = {"compile_seconds": max(seconds(train, SHORT) - seconds(train, SHORT), 0)}
-    found["steps_per_second"] = seeds * rate(train)
-    found["peak_megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    if name.endswith("tables"):
-        state = ALGORITHMS[name].init(jax.random.key(0), ALGORITHMS[name].prepare(mdp))
-        found["critic_numbers"] = sum(critic.params.size for critic in state.critics)
-    return found
+def rates(trainers: dict[str, tasks.Trainer]) -> dict[str, float]:
+    """Steps per second, from the extra time that twice as many take, so without fixed costs.
 
-
-def learn(implementation: str, name: str, states: int, features: int, seeds: int) -> dict:
-    """The mean exact gain over the uniform policy, and its standard error."""
-    mdp, task = tasks.build(states, features)
-    oracle = (
-        jo.average_reward.reward_rate if name == "two_timescale" else jo.oracles.expected_return
-    )
-    weights = trainer(implementation, name, mdp, task, seeds)(LEARNING_STEPS[name])
-    values = [
-        oracle(mdp, softmax(task.state_features @ w.T, 1)) for w in (0 * weights[0], *weights)
+    The trainers take turns, since a shared machine's speed drifts.
+    """
+    lengths = {name: length(train) for name, train in trainers.items()}
+    rounds = [
+        [[seconds(trainers[name], times * n) for times in (1, 2)] for name, n in lengths.items()]
+        for _ in range(ROUNDS)
     ]
+    extra = np.diff(np.median(rounds, 0))[:, 0]
+    return {name: n / taken for (name, n), taken in zip(lengths.items(), extra, strict=True)}
+
+
+def race(name: str, size: list[int], rivals: dict[str, list[str]]) -> list[dict]:
+    """For each number of seeds, the library beside the baselines named as `module.function`."""
+    (mdp, task), rows = tasks.build(*size), []
+    for count, paths in rivals.items():
+        seeds = int(count)
+        trainers = {"jaxoffpac": library(ALGORITHMS[name], mdp, seeds)}
+        for module, function in (path.split(".") for path in paths):
+            build = getattr(importlib.import_module(f"baselines.{module}"), function)
+            trainers[f"{module}.{function}"] = build(task, seeds)
+        first = {each: seconds(x, SHORT) - seconds(x, SHORT) for each, x in trainers.items()}
+        for each, rate in rates(trainers).items():
+            row = {"algorithm": name, "states": size[0], "seeds": seeds, "by": each}
+            row |= {"steps_per_second": seeds * rate, "compile_seconds": max(first[each], 0)}
+            if seeds == LEARNING_SEEDS:
+                row |= gain(name, mdp, task, trainers[each](LEARNING_STEPS[name]))
+            rows.append(row)
+    return rows
+
+
+def gain(name: str, mdp: jo.FiniteMDP, task: tasks.Task, weights: np.ndarray) -> dict[str, float]:
+    """The mean exact gain over the uniform policy, and its standard error."""
+    online = name == "two_timescale"
+    oracle = jax.jit(
+        functools.partial(
+            jo.average_reward.reward_rate if online else jo.oracles.expected_return, mdp
+        )
+    )
+    values = [oracle(softmax(task.state_features @ w.T, 1)) for w in (0 * weights[0], *weights)]
     gains = np.array(values[1:], float) - float(values[0])
-    return {"gain": gains.mean(), "standard_error": gains.std(ddof=1) / seeds**0.5}
+    return {"gain": gains.mean(), "standard_error": gains.std(ddof=1) / len(gains) ** 0.5}
 
 
-def first_result(name: str, states: int, features: int, seeds: int) -> dict:
-    """The compilation of a sweep as users call it, with exact curves."""
-    jo.use_all_cores()
-    importlib.import_module("xarray")
-    mdp = tasks.build(states, features)[0]
+def tables(sizes: list[int], batch_size: int) -> dict[str, float]:
+    """One seed of the default DR-Off-PAC on tables of each size."""
+    algorithm = jo.DROffPAC(batch_size=batch_size)
+    return rates({str(n): library(algorithm, tasks.large_table(n), 1) for n in sizes})
 
-    def train(steps: int) -> Any:
-        return jo.sweep(ALGORITHMS[name], mdp, seeds=seeds, steps=steps, progress=False)
 
-    return {"compile_seconds": seconds(train, SHORT) - seconds(train, SHORT)}
+def modes(states: int, seeds: int) -> dict[str, dict[str, float]]:
+    """Adjoint and forward mode on tables, with all four critics at work."""
+    mdp = jo.problems.garnet(states, tasks.ACTIONS, tasks.BRANCHING)
+    both = {mode: tasks.FOUR_CRITICS.replace(mode=mode) for mode in ("adjoint", "forward")}
+    speeds = rates({mode: library(each, mdp, seeds) for mode, each in both.items()})
+    states_of = {mode: x.init(jax.random.key(0), x.prepare(mdp)) for mode, x in both.items()}
+    numbers = {mode: sum(fit.params.size for fit in x.critics) for mode, x in states_of.items()}
+    return {"steps_per_second": speeds, "critic_numbers": numbers}
+
+
+def as_users_call_it(name: str, size: list[int], seeds: int, steps: int) -> dict[str, float]:
+    """With exact curves: the compilation, and peak memory after `steps` and ten times as many."""
+    mdp = tasks.build(*size)[0]
+
+    def train(steps: int) -> np.ndarray:
+        return jo.sweep(ALGORITHMS[name], mdp, seeds=seeds, steps=steps, progress=False).params
+
+    def peak_megabytes() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+    found = {"compile_seconds": seconds(train, steps) - seconds(train, steps)}
+    found["short_megabytes"] = peak_megabytes()
+    train(10 * steps)
+    return found | {"long_megabytes": peak_megabytes()}
+
+
+def version() -> str:
+    return jax.__version__
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_enable_compilation_cache", False)
+    # The features are random, so no critic is right.
+    warnings.filterwarnings("ignore", "Neither Q nor the ratio")
+    jo.use_all_cores()
+    importlib.import_module("xarray")  # Loading it is no part of compilation.
     job, *arguments = json.loads(sys.argv[1])
-    print(json.dumps({"measure": measure, "learn": learn, "first": first_result}[job](*arguments)))
+    jobs = {x.__name__: x for x in (race, tables, modes, as_users_call_it, version)}
+    print(json.dumps(jobs[job](*arguments)))

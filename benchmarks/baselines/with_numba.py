@@ -1,6 +1,7 @@
 """Hand-tuned native loops: float32, fast maths, sizes fixed at compilation, all cores."""
 
 import functools
+from collections.abc import Callable
 
 import numba
 import numpy as np
@@ -205,14 +206,17 @@ def scalar_two_timescale(task: Task, seeds: int) -> Trainer:
     return lambda steps: train(streams(seeds), *walk(task, steps))
 
 
-def dr_offpac(task: Task, seeds: int, critics: int = 2) -> Trainer:
+@functools.cache
+def dr_loop(
+    shape: tuple[int, ...], size: int, discount: float, spread: float, critics: int
+) -> Callable:
     """Like the library, it tabulates each critic once per step; tables are actions by states.
 
     With two `critics` it has the library's saving: corrections on their critics' features rest.
     """
-    states, actions, branching = task.successors.shape
-    size, pairs, gamma = task.state_features.shape[1], states * actions, f32(task.gamma)
-    alpha = f32(DR_OFFPAC.actor_step / np.ptp(task.rewards))
+    states, actions, branching = shape
+    pairs, gamma = states * actions, f32(discount)
+    alpha = f32(DR_OFFPAC.actor_step / spread)
     steps_of = np.array([DR_OFFPAC.critic_step, FLOW_STEP] * 2, f32)
     share, corrected = f32(1 / BATCH), critics == 4
     births = share * (f32(1) - gamma)
@@ -278,6 +282,13 @@ def dr_offpac(task: Task, seeds: int, critics: int = 2) -> Trainer:
                             total += phi[k, s] * pull[a, s]
                         w[a, k] += alpha * total
         return weights
+
+    return train
+
+
+def dr_offpac(task: Task, seeds: int, critics: int = 2) -> Trainer:
+    sizes = task.successors.shape, task.state_features.shape[1]
+    train, pairs = dr_loop(*sizes, task.gamma, np.ptp(task.rewards), critics), task.rewards.size
 
     def by_pair(table: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(table.swapaxes(0, 1).reshape(pairs, *table.shape[2:]))

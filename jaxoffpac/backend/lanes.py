@@ -54,7 +54,7 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -
         return jax.lax.scan(step, carry, [found[value] for value in stacks], blocks.length)[0]
 
     first = [jnp.moveaxis(leaf, 0, -1) for leaf in carry]
-    last = jax.lax.fori_loop(0, blocks.count, take_block, first)
+    last = jax.lax.fori_loop(0, blocks.total, take_block, first)
     return [jnp.moveaxis(leaf, -1, 0) for leaf in last]
 
 

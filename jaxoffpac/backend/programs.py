@@ -10,7 +10,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 # Each runs another jaxpr once, which the named parameter holds.
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"}
+CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 HINTS = "stop_gradient", "optimization_barrier", "copy", "reshard"
 
 
@@ -158,7 +159,10 @@ class _Flattener:
             return self.call(params[CALLS[name]], inputs)
         if name == "cond" and (platforms := params.get("branches_platforms")):
             fits = [each is None or jax.default_backend() in each for each in platforms]
-            return self.call(params["branches"][fits.index(True)], inputs[1:])
+            if any(fits):
+                return self.call(params["branches"][fits.index(True)], inputs[1:])
+        if type(equation.primitive).get_bind_params is not Primitive.get_bind_params:
+            raise Unsupported(f"{name}, which cannot be bound again from its parameters")
         key = name, *inputs, *(id(x) if hasattr(x, "eqns") else repr(x) for x in params.values())
         if key not in self._seen:
             self._seen[key] = list(map(Value, equation.outvars))

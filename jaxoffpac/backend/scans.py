@@ -41,7 +41,7 @@ def scan_runs(
     with contextlib.suppress(Unsupported):
         return _in_lanes(drawn_step, runs, carry, blocks)
     together = jax.vmap(take_block, (None, 0, 0))
-    return jax.lax.fori_loop(0, blocks.count, lambda at, now: together(at, runs, now), carry)
+    return jax.lax.fori_loop(0, blocks.total, lambda at, now: together(at, runs, now), carry)
 
 
 def _in_lanes(step: Callable[[R, C, Arrays], C], runs: R, carry: C, blocks: Blocks) -> C:

@@ -18,7 +18,7 @@ Arrays = Sequence[Array]
 class Blocks(NamedTuple):
     """The steps to take, in blocks of equal length."""
 
-    count: Array | int
+    total: Array | int
     length: int
     ticks: Callable[[Array | int], Arrays]
     """From a block's number to what tells its steps apart, stacked."""

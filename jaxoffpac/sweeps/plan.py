@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxoffpac.backend.native.loop import FEWEST_IN_LANES
+from jaxoffpac.backend.native.tensors import VECTOR
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import devices
 from jaxoffpac.sweeps.loop import Job, Layout
@@ -14,7 +16,7 @@ from jaxoffpac.sweeps.loop import Job, Layout
 # Twice a core's cache, since a step never has all its scratch in use at once.
 CPU_CACHE_BYTES = 2**21
 CPU_MAX_TILE = 512
-VECTOR_LANES = 16
+MOST_PADDING = 0.25
 MAX_BLOCK = 256
 # A CPU's blocks may be longer, while the memory that they walk over keeps Ctrl-C prompt.
 CPU_MAX_BLOCK, CPU_BLOCK_BYTES = 2_048, 2**29
@@ -87,7 +89,8 @@ def _block(schedule: list[int], longest: int) -> int:
 def _cpu_tile(runs: int, bytes_per_run: int) -> int:
     """As many runs as stay in cache, in whole vectors where that wastes little."""
     tile = _even_share(runs, int(np.clip(CPU_CACHE_BYTES // bytes_per_run, 1, CPU_MAX_TILE)))
-    return math.ceil(tile / VECTOR_LANES) * VECTOR_LANES if tile > 4 * VECTOR_LANES else tile
+    whole = math.ceil(tile / VECTOR) * VECTOR
+    return whole if tile >= FEWEST_IN_LANES and -runs % whole <= MOST_PADDING * runs else tile
 
 
 def _even_share(total: int, most: int) -> int:

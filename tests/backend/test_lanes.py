@@ -137,6 +137,18 @@ def test_the_accelerators_scan_hoists_and_indexes_correctly():
     assert_as_in_xla(step, [normal(3)], carry, steps=4, backend=lanes)
 
 
+@pytest.mark.parametrize("backend", [loop, lanes])
+def test_a_users_own_derivatives_and_double_precision(backend, float64):
+    doubled = jax.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, change: (change,))
+
+    def step(settings, carry, ticks):
+        (x,), rate = carry, jax.checkpoint(jnp.sin)(doubled(settings[0]))
+        return [jnp.exp(-doubled(x)).at[x.argmax()].add(rate) * jax.nn.relu(x[ticks[0]] + 1)]
+
+    assert_as_in_xla(step, [RANDOM.random(7)], [RANDOM.random((7, 5))], 4, 1e-12, backend)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -150,6 +162,12 @@ def test_the_accelerators_scan_hoists_and_indexes_correctly():
 def test_other_programs_are_left_to_xla(step):
     with pytest.raises(Unsupported):
         natively(lambda _, x, __: [step(x[0])], [np.zeros(8)], [normal(8, 60)], 1)
+
+
+def test_an_interface_that_xla_refuses_is_left_with_a_warning(monkeypatch):
+    monkeypatch.setattr(linking, "VERSION", (99, 0))
+    with pytest.warns(UserWarning, match="slower"), pytest.raises(Unsupported):
+        natively(lambda _, x, __: [2 * x[0]], [np.zeros(1)], [normal(1)], 1)
 
 
 def test_machine_code_is_kept_and_checked(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import jax
 from llvmlite import binding as llvm
 
 from jaxoffpac.backend.native.code import Code
+from jaxoffpac.backend.programs import Unsupported
 
 # Offsets in bytes into the structures of XLA's `c_api.h`, which only ever grow at their ends.
 FRAME_EXTENSION, FRAME_ARGUMENTS, FRAME_RESULTS, BUFFER_DATA = 8, 72, 112, 24
@@ -40,13 +42,22 @@ def register(kernel: str, arguments: Sequence[Argument], groups: int) -> str:
     name = f"jaxoffpac_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _lock:
         if name not in _engines:
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(quick))
-            engine.add_object_file(llvm.ObjectFileRef.from_data(_object(name, text, quick)))
-            engine.finalize_object()
-            handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
-            jax.ffi.register_ffi_target(name, handler, platform="cpu")
-            _engines[name] = engine
+            try:
+                _engines[name] = _load(name, text, quick)
+            except RuntimeError as error:
+                note = f"Sweeps will be slower: their native loop failed with {error!s:.200}"
+                warnings.warn(note, stacklevel=1)
+                raise Unsupported("this processor or this release of XLA") from error
     return name
+
+
+def _load(name: str, text: str, quick: bool) -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(quick))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_object(name, text, quick)))
+    engine.finalize_object()
+    handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
+    jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    return engine
 
 
 def _object(name: str, text: str, quick: bool) -> bytes:

@@ -56,7 +56,7 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -
 
     lasting = given([value for value in handed if value not in timed], ticks)
     first = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
-    last = jax.lax.fori_loop(0, blocks.count, take_block, first)
+    last = jax.lax.fori_loop(0, blocks.total, take_block, first)
     return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last]
 
 
