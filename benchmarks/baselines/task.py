@@ -36,7 +36,8 @@ class Task(NamedTuple):
     def first_critics(self) -> np.ndarray:
         """The weights that Q, rho, Q_fix and rho_fix start from: those of the best constants."""
         levels = [self.rewards.mean() / (1 - self.gamma), 1, 0, 0]
-        return np.outer(levels, self.pair_features.mean((0, 1))).astype(np.float32)
+        ones = self.pair_features.mean((0, 1)) / np.mean(self.pair_features**2)
+        return np.outer(levels, ones).astype(np.float32)
 
 
 def large_table(states: int) -> jo.Transitions:
@@ -54,7 +55,8 @@ def build(states: int, features: int) -> tuple[jo.FiniteMDP, Task]:
     per_state = random.normal(size=(states, features))
     per_state /= np.linalg.norm(per_state, axis=1).max()
     per_pair = np.c_[np.ones(mdp.data.size), random.normal(size=(mdp.data.size, features - 1))]
-    per_pair = np.linalg.qr(per_pair)[0].reshape(*mdp.shape, -1) * np.sqrt(mdp.data.size)
+    # As the library whitens them: no pair counts for less than one transition of a batch.
+    per_pair = np.linalg.qr(per_pair)[0].reshape(*mdp.shape, -1) * min(mdp.data.size, BATCH) ** 0.5
     critics = dict.fromkeys(("q", "ratio", "grad_q", "grad_ratio"), per_pair)
     outcomes = (*mdp.shape, BRANCHING)
     return mdp.with_features(state=per_state, policy=per_state, **critics), Task(
