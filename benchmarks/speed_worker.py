@@ -120,7 +120,8 @@ def as_users_call_it(name: str, size: list[int], seeds: int, steps: int) -> dict
     mdp = tasks.build(*size)[0]
 
     def train(steps: int) -> np.ndarray:
-        return jo.sweep(ALGORITHMS[name], mdp, seeds=seeds, steps=steps, progress=False).params
+        options = {"seeds": seeds, "record_every": 250, "progress": False}
+        return jo.sweep(ALGORITHMS[name], mdp, steps=steps, **options).params
 
     def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
