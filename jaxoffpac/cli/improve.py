@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from jaxoffpac.cli.compare import Several
 from jaxoffpac.cli.reporting import destination, publish
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.improve import improve
@@ -22,7 +24,7 @@ def run(
     training: Training,
     gamma: float | None = None,
     learner: Name = "auto",
-    max_share: Annotated[tuple[str, ...], tyro.conf.arg(metavar="ACTION=SHARE ...")] = (),
+    max_share: Annotated[Several, tyro.conf.arg(metavar="ACTION=SHARE ...")] = (),
     out: Path | None = None,
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False,
 ) -> None:
@@ -37,7 +39,7 @@ def run(
         out: The folder for the policy and reports. Default: a new one under runs/.
         overwrite: Replace earlier results in that folder.
     """
-    budget = _shares(max_share)
+    budget = _shares([*chain(*max_share)])
     with destination("improve", out, overwrite, log, layout.starts, layout.allowed) as out:
         data = read_log(log, **vars(layout))
         report = improve(

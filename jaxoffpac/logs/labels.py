@@ -18,6 +18,9 @@ Label = tuple[str, ...]
 WHOLE = re.compile(r"-?(0|[1-9]\d*)(\.0)?")
 COMBINATION = re.compile(r"\(-?\d+(, -?\d+)+\)")
 SCIENTIFIC = re.compile(r"-?\d\.\d{6,}e[+-]\d\d")
+MOMENT = re.compile(
+    r"(?:(\d{4}-\d\d-\d\d)[ T])?(\d\d:\d\d)(:\d\d)?(?:\.0+)?(?:(Z|[+-]\d\d)(?::?00)?)?"
+)
 MISSING_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "null")
 GAP_WORDS = ("", *MISSING_WORDS, "n.a.", "nat", "none", "missing", "\\n", "-", "--", ".", "?")
 """What may stand for a missing number. Some of them are ordinary labels."""
@@ -122,10 +125,14 @@ def folded(name: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """One spelling for what programs write in several: 3 and 3.0, True and true."""
+    """One spelling for what programs write in several: 3 and 3.0, True and true, ISO dates."""
     text = _shortened(narrowed(text).strip())
     if text.lower() in ("true", "false"):
         return text.lower()
+    if moment := MOMENT.fullmatch(text):
+        day, clock, seconds, zone = moment.groups("")
+        clock += (seconds or ":00") + zone.replace("Z", "+00")
+        return day if day and clock == "00:00:00" else f"{day} {clock}".lstrip()
     return from_cell(re.sub(r"^(-?\d+)\.0+$", r"\1", text))
 
 

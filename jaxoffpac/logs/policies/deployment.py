@@ -12,7 +12,8 @@ OWN_IMPORT = re.compile(r"^from jaxoffpac\S* import (\([^)]*\)|.*)\n", re.MULTIL
 LABELS = (
     "A label's code is its place in `texts`, from 0, or -1 if it is not there. Labels match after "
     "trimming, NFC normalisation and narrowing of full-width letters and spaces; 3.0 is 3, and "
-    "true and false match in any case. A gap is the empty label."
+    "true and false match in any case. ISO dates and times match with T or a space, Z or +00:00, "
+    "and with or without zero seconds or midnight. A gap is the empty label."
 )
 STATE = "The state is the code of the row's `schema.states.columns` among `schema.states.texts`."
 FEATURES = (

@@ -88,7 +88,8 @@ class Policy(abc.ABC):
     def act(self, state: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
         """The likeliest action, or one drawn with `rng`, for one state or for each of many.
 
-        Under a budget and without `rng`, the states that could go either way take turns.
+        Under a budget and without `rng`, the states that could go either way take turns, or are
+        drawn if they are few.
         """
         states, single = self._states(state)
         actions = chosen(self.probs(states), self.schema.actions, self.max_share, rng)

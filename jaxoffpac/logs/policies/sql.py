@@ -4,16 +4,22 @@ A database may hold a column as text, numbers or booleans, whatever the log did.
 first reads the cell as the package's readers do.
 """
 
+import contextlib
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
-from jaxoffpac.logs.labels import GAP_WORDS, WHOLE, Labels, narrowed
+from jaxoffpac.logs.labels import GAP_WORDS, MOMENT, WHOLE, Labels, narrowed
 from jaxoffpac.logs.log import Schema
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 from jaxoffpac.logs.policies.wording import numeral
+from jaxoffpac.logs.reading.dates import DAYS
 from jaxoffpac.spreadsheets import NUMBER
 
 INDENT = "  "
+BLANKS = " \t\xa0"
+DAY = re.compile(r"\d{4}-\d\d-\d\d")
 # What becomes of these labels in a column that is typed as boolean.
 AS_BOOLEAN = {
     **dict.fromkeys(("true", "yes", "t"), ("true", "True", "TRUE", "1", "1.0")),
@@ -45,7 +51,7 @@ def case_expression(tree: Tree, schema: Schema, headers: Sequence[str]) -> str:
 
 def _condition(question: Question, header: str, labels: Labels | None, indent: str) -> str:
     column = '"' + header.replace('"', '""') + '"'
-    text = f"TRIM(CAST({column} AS TEXT))"
+    text = f"TRIM(CAST({column} AS TEXT), '{BLANKS}')"
     if labels is not None:
         spellings = (each for code in question.values for each in _spellings(labels, int(code)))
         return f"COALESCE({text}, '') IN {_listed(spellings)}"
@@ -69,13 +75,42 @@ def _condition(question: Question, header: str, labels: Labels | None, indent: s
 def _spellings(labels: Labels, code: int) -> Iterator[str]:
     """A label, and what else a database may hold for it, unless that is another label."""
     (text,) = labels.texts[code]
-    others = [narrowed(text), unicodedata.normalize("NFD", text), *AS_BOOLEAN.get(text.lower(), ())]
-    if NUMBER.fullmatch(text):
-        others += [f"{text}.0"] * text.isdigit() + [repr(float(text)), numeral(float(text))]
+    column = [each for (each,) in labels.texts if each.lower() not in GAP_WORDS]
+    alike = [narrowed(text), unicodedata.normalize("NFD", text), *_as_moments(text)]
+    alike += [
+        *[f"{text}.0"] * text.isdigit(),
+        text.removesuffix(".0"),
+        *AS_BOOLEAN.get(text.lower(), ()),
+    ]
+    # Only a column in which all the labels are of one type can have been given that type.
+    typed = _as_iso(text, column)
+    if all(each.lower() in AS_BOOLEAN for each in column):
+        typed += AS_BOOLEAN.get(text.lower(), ())
+    if NUMBER.fullmatch(text) and all(map(NUMBER.fullmatch, column)):
+        typed += [repr(float(text)), numeral(float(text))]
     yield text
-    yield from (
-        each for each, found in zip(others, labels.find(others), strict=True) if found in (code, -1)
-    )
+    yield from (each for each in alike if labels.find([each])[0] == code)
+    yield from (each for each in typed if labels.find([each])[0] in (code, -1))
+
+
+def _as_moments(text: str) -> list[str]:
+    """An ISO date or time, as programs and databases write it."""
+    if not (moment := MOMENT.fullmatch(f"{text} 00:00" if DAY.fullmatch(text) else text)):
+        return []
+    day, clock, seconds, zone = moment.groups("")
+    zones = ["+00", "+00:00", "Z"] if zone in ("Z", "+00") else [zone, zone and f"{zone}:00"]
+    starts = [f"{day} ", f"{day}T"] if day else [""]
+    return [day, *(f"{start}{clock}{seconds or ':00'}{end}" for start in starts for end in zones)]
+
+
+def _as_iso(text: str, column: Sequence[str]) -> list[str]:
+    """A date such as 02/15/2024 as a typed column has it, if `column` tells day from month."""
+    found = set()
+    for form in DAYS:
+        with contextlib.suppress(ValueError):
+            days = [datetime.strptime(each, form).date() for each in (text, *column)]
+            found.add(str(days[0]))
+    return [*found] if len(found) == 1 else []
 
 
 def _listed(texts: Iterable[str]) -> str:

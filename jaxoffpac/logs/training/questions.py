@@ -38,6 +38,11 @@ class Candidates(NamedTuple):
         return cls([questions[each] for each in kept], bins, answers[kept])
 
 
+def is_exact(number: float) -> bool:
+    """Whether it reads the same from text, a double and a float32, as 0.25 and not 0.2."""
+    return number.is_integer() or float(np.float32(number)) == float(f"{number:.7g}") == number
+
+
 def _about_numbers(
     place: int, values: np.ndarray, most_bins: int
 ) -> tuple[list[Question], np.ndarray]:
@@ -45,7 +50,9 @@ def _about_numbers(
     gaps = np.isnan(values)
     cuts, questions = np.unique(values[~gaps]), [Question(place, "known")]
     few = len(cuts) <= min(FEW_VALUES, most_bins)
-    singles = [Question(place, "in", (float(each),)) for each in cuts[::-1] if few]
+    singles = [
+        Question(place, "in", (float(each),)) for each in cuts[::-1] if few and is_exact(each)
+    ]
     if len(cuts) > most_bins:
         levels = np.arange(1, most_bins) / most_bins
         cuts = np.unique(np.quantile(values[~gaps], levels, method="lower"))

@@ -1,5 +1,7 @@
 """Learning rules: a tree over the log's own columns, on the doubly robust scores."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxoffpac.logs.codings import Column
@@ -43,9 +45,21 @@ def learn_rules(
     own = Schema(Labels((), ()), schema.actions, names, tuple(filter(None, labels)))
     policy = TreePolicy(own, tree, tuple(map(log.source.header, names)) if log.source else names)
     used = settings.only("rules", "min_count", "caution", "estimator")
+    warnings = _twins(policy, log.source.columns if log.source else names)
     if full is None:
-        return Learned(policy, "rules", used)
-    return Learned(policy, "rules", full.used | used, full.warnings, (full.policy,))
+        return Learned(policy, "rules", used, warnings)
+    return Learned(policy, "rules", full.used | used, (*full.warnings, *warnings), (full.policy,))
+
+
+def _twins(policy: TreePolicy, columns: Sequence[str]) -> tuple[str, ...]:
+    asked = sorted({policy.headers[question.column] for question in policy.tree.questions()})
+    return tuple(
+        f"SQL cannot tell the column '{header}' from '{other}'. Rename or drop '{other}' before "
+        "you run policy.sql."
+        for header in asked
+        for other in columns
+        if other != header and other.lower() == header.lower()
+    )
 
 
 def _in_order(column: Column) -> Column:

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from jaxoffpac.logs.codings import Column
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
-from jaxoffpac.logs.training.questions import Candidates
+from jaxoffpac.logs.training.questions import Candidates, is_exact
 
 MOST_COLUMNS = 60
 # The bins of all columns together, and the range for one.
@@ -131,7 +131,9 @@ class Search:
         for digits in range(1, 17):
             cut = float(f"{middle:.{digits}g}")
             place = np.searchsorted(cuts, cut, "right") - 1
-            if place >= 0 and worth[place] >= worth[at] - ROUNDING * self.cost:
+            # A row at the cut must not change sides with the type that it is stored in.
+            safe = is_exact(cut) or not np.isclose(cuts, cut, rtol=1e-6, atol=0).any()
+            if place >= 0 and safe and worth[place] >= worth[at] - ROUNDING * self.cost:
                 return cut
         return float(cuts[at])
 

@@ -11,6 +11,8 @@ from scipy import optimize
 
 import jaxoffpac as jo
 from jaxoffpac.cli import main
+from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.policies.portable.arithmetic import chosen
 from jaxoffpac.logs.training.budget import Budget
 
 
@@ -99,3 +101,16 @@ def test_a_budget_needs_one_step():
     log = jo.read_log(people(0, 50).assign(episode=np.arange(50) // 2), state="band")
     with pytest.raises(jo.InputError, match="one-step"):
         jo.improve(log, gamma=1, max_share={"call": 0.2})
+
+
+def test_a_budget_is_kept_one_row_at_a_time():
+    actions, probs = Labels.of(["action"], [("call",), ("wait",)]), np.array([[0.3, 0.7]])
+    calls = [chosen(probs, actions, {"call": 0.3}, None)[0] == "call" for _ in range(3_000)]
+    assert np.mean(calls) == pytest.approx(0.3, abs=0.06)
+
+
+def test_a_repeated_flag_adds_a_cap(tmp_path, capsys):
+    people(0).to_csv(tmp_path / "log.csv", index=False)
+    flags = "--one-step --state band --max-share call=0.2 --max-share call=0.1"
+    assert main(["improve", str(tmp_path / "log.csv"), *flags.split()]) != 0
+    assert "names an action twice" in capsys.readouterr().err

@@ -117,3 +117,40 @@ def test_over_several_steps_the_rules_look_ahead_and_their_cost_is_shown():
 def test_impossible_rules_are_refused(settings, layout, cause):
     with pytest.raises(jo.InputError, match=cause):
         jo.improve(jo.read_log(people(0, 50), one_step=True, state="it's", **layout), **settings)
+
+
+def rules_on(values, favoured):
+    """Rules for a log in which action 1 pays only at the `favoured` places among `values`."""
+    rng = np.random.default_rng(0)
+    places, actions = rng.integers(len(values), size=400), rng.integers(2, size=400)
+    best = np.isin(places, favoured).astype(int)
+    rows = pd.DataFrame({"x": values[places], "action": actions, "reward": 1 * (actions == best)})
+    log = jo.read_log(rows, one_step=True, state="x")
+    return jo.improve(log, rules=2, holdout=0.3, learner="table").policy, rows, list(best)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.float32([0.1, 0.2, 0.3, 0.4]),
+        np.array(["09:00", "12:00", "15:30"]),
+        np.array(["02/14/2024", "02/15/2024", "03/01/2024"]),
+        np.array(["2024-01-01T10:00:00", "2024-01-02T10:00:00", "2024-01-02T11:00:00"]),
+        pd.date_range("2024-01-01", periods=3),
+    ],
+    ids=["float32", "times", "month first", "ISO", "midnights"],
+)
+def test_rules_mean_the_same_whatever_type_a_column_is_stored_in(values, tmp_path):
+    policy, rows, best = rules_on(values, [1])
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    assert list(policy.act(rows)) == list(policy.act(pd.read_csv(path))) == best
+    for table in "rows", f"read_csv('{path}')":
+        found = duckdb.sql(f"SELECT {policy.texts()['policy.sql']} FROM {table}").fetchall()
+        assert [action for (action,) in found] == best
+
+
+def test_sql_trims_a_label_and_does_not_take_an_unseen_one_for_it():
+    policy, *_ = rules_on(np.array(["01", "TRUE", "unknown", "b", "c"]), [0, 1])
+    fresh = pd.DataFrame({"x": ["1", "01\t", "true", "TRUE\xa0", "1.0"]})
+    found = duckdb.sql(f"SELECT {policy.texts()['policy.sql']} FROM fresh").fetchall()
+    assert [action for (action,) in found] == list(policy.act(fresh)) == [0, 1, 1, 1, 0]

@@ -8,6 +8,7 @@ from jaxoffpac.logs.labels import Labels
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 NEGLIGIBLE_CHANCE = 1e-4
+ENOUGH_TO_SHARE = 100
 
 Layer = tuple[np.ndarray, np.ndarray]
 """A kernel and a bias."""
@@ -40,7 +41,8 @@ def chosen(
     """Each row's label: one drawn with `rng`, or else the likeliest.
 
     Under a budget the likeliest might overspend. So the rows that could go either way take turns,
-    starting with the action that has most room.
+    starting with the action that has most room. A few rows start at random instead, or else calls
+    with one row each would all take the same turn.
     """
     labels = actions.as_actions()
     if rng is not None:
@@ -50,5 +52,7 @@ def chosen(
         return labels[probs.argmax(1)]
     order = np.argsort([-max_share.get(text, np.inf) for (text,) in actions.texts], kind="stable")
     torn = probs.max(1) < 1 - NEGLIGIBLE_CHANCE
-    turns = np.where(torn, (np.cumsum(torn) - 1) * GOLDEN_RATIO % 1, 0.5).clip(NEGLIGIBLE_CHANCE)
+    first = 0 if torn.sum() >= ENOUGH_TO_SHARE else np.random.default_rng().random()
+    turns = np.where(torn, (first + (np.cumsum(torn) - 1) * GOLDEN_RATIO) % 1, 0.5)
+    turns = turns.clip(NEGLIGIBLE_CHANCE)
     return labels[order[np.sum(probs[:, order].cumsum(1)[:, :-1] < turns[:, None], 1)]]
