@@ -33,7 +33,7 @@ def compare(
     learner: Wanted = None,
     critic_steps: int = CRITIC_STEPS,
 ) -> Comparison:
-    """Value two or more policies on the same scores, with a paired interval for each difference.
+    """Value two or more policies as `evaluate` does, with a paired interval for each difference.
 
     Args:
         log: As for `evaluate`.
@@ -48,25 +48,26 @@ def compare(
     check_names([name for name, _ in readers])
     log, decisions, settings = prepared("compare", log, gamma, learner, critic_steps)
     found = {name: _read(name, reader, decisions) for name, reader in readers}
-    choices = {name: each.choices for name, each in found.items()}
-    # Critics that saw the logged action itself would find every other policy uncovered.
-    rivals = {name: each for name, each in choices.items() if not each.copies_the_log(decisions)}
-    choices |= {name: replace(each, rivals=(*rivals.values(),)) for name, each in rivals.items()}
-    chosen = choose_learner(learner, decisions, choices[next(iter(rivals or found))], critic_steps)
-    baseline = Baseline(log, decisions, chosen)
 
-    entrants, reports, leading = {}, {}, {}
-    for name in found:
-        appraisal = appraise(log, decisions, choices[name], chosen, found[name].omitted, baseline)
-        words = explain(decisions, choices[name]).policy_in_words
-        entrants[name] = Entrant.of(appraisal, decisions.log.units, len(found))
-        reports[name] = replace(appraisal.report, policy_in_words=words)
+    # Each policy has the critics that `evaluate` would fit. Were they shown a rival's choices,
+    # one rival that reads an outcome would bias them all.
+    entrants, reports, leading, shared = {}, {}, {}, None
+    for name, (choices, omitted, is_in_sample) in found.items():
+        baseline = None if choices.is_shown else shared
+        if baseline is None:
+            chosen = choose_learner(learner, decisions, choices, critic_steps)
+            baseline = Baseline(log, decisions, chosen)
+            shared = shared if choices.is_shown else baseline
+        appraisal = appraise(log, decisions, choices, baseline.learner, omitted, baseline)
+        words = explain(decisions, choices).policy_in_words
+        report = replace(appraisal.report, policy_in_words=words, settings=settings)
+        reports[name] = report.in_sample() if is_in_sample else report
+        appraisal = appraisal._replace(report=reports[name])
+        entrants[name] = Entrant.of(appraisal, choices, decisions.log.units, len(found))
         if name == leader_of(entrants):  # The critics of many policies would not fit in memory.
             leading = {name: appraisal}
     ((leader, appraisal),) = leading.items()
-    reports[leader] = explained(appraisal, decisions, choices[leader])
-    for name, report in reports.items():
-        reports[name] = replace(report, settings=settings, is_in_sample=found[name].is_in_sample)
+    reports[leader] = explained(appraisal, decisions, found[leader].choices)
     return Comparison(
         reports,
         differences_of(entrants, decisions.log.units, reports[leader].rounding),

@@ -27,8 +27,8 @@ def evaluate(
     """Estimate a policy's expected return, the logged return and the gain, with 95% intervals.
 
     Args:
-        log: From `read_log`, or anything that it reads with the default column names. It must
-            not be the log that the policy was learned from.
+        log: From `read_log`, or anything that it reads with the default column names. On rows
+            that the policy was learned from, no gain can be established.
         policy: A function from a data frame of the log's rows to their actions, or to a data frame
             with a column of probabilities for each action; a fitted scikit-learn classifier; a
             policy or folder from `improve`; a file or data frame like `policy.csv`, over any of
@@ -53,7 +53,8 @@ def evaluate(
     report = assess(log, decisions, found.choices, learner, critic_steps, found.omitted)
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
-    return dataclasses.replace(report, settings=settings, is_in_sample=found.is_in_sample)
+    report = dataclasses.replace(report, settings=settings)
+    return report.in_sample() if found.is_in_sample else report
 
 
 def prepared(

@@ -147,8 +147,10 @@ class Log:
         return np.arange(len(self)) * min(BLOCKS, len(self)) // len(self)
 
     def fingerprint(self) -> str:
-        """The same whenever these decisions are read, whichever columns describe them."""
-        return hashlib.sha256(self.rewards.tobytes() + self.actions.tobytes()).hexdigest()
+        """The same whenever these decisions are read, in any order and by any columns."""
+        # In single precision, since a text file's last digits depend on its writer and reader.
+        rows = np.column_stack([self.actions, self.rewards]).astype(np.float32) + 0
+        return hashlib.sha256(rows[np.lexsort(rows.T)].tobytes()).hexdigest()
 
     def private_share(self, codes: np.ndarray) -> float:
         """The share of rows whose code occurs in no other unit, as an identifier's does."""

@@ -102,14 +102,79 @@ def test_the_logged_actions_earn_the_logged_return_whatever_their_propensities()
     assert (report.value, report.gain, report.trusted) == (report.logged, (0, 0, 0), True)
 
 
-def test_a_policy_is_known_on_the_log_that_it_learned_from(tmp_path):
-    rows = trial(effects=(0, 0, 1))
-    jo.improve(read(rows), rules=1, all_data=True).save(tmp_path)
-    here = jo.compare(read(rows), {"tree": tmp_path}, always=["wait"])
-    assert "'tree' was learned from this very log" in here.next_step
-    assert len(here.to_dict()["caveats"]) == 1
-    assert "this very log" in jo.evaluate(read(rows), tmp_path).next_step
-    assert not jo.evaluate(read(trial(seed=1)), tmp_path).to_dict()["caveats"]
+def mediated(size=3_000):
+    """Treating gains 0.6 - 0.3. `rule` reads the mediator, and `echo` nearly copies the log."""
+    rng = np.random.default_rng(1)
+    treated = rng.random(size) < 0.5
+    mediator = rng.random(size) < np.where(treated, 0.8, 0.2)
+    columns = {"action": treated, "rule": mediator, "echo": treated ^ (np.arange(size) < 30)}
+    return pd.DataFrame({name: np.where(each, "t", "c") for name, each in columns.items()}).assign(
+        reward=mediator - 0.3 * treated + 0.3 * rng.normal(size=size), p=0.5, x=rng.random(size)
+    )
+
+
+@pytest.mark.parametrize("layout", [{"propensity": "p"}, {"features": ["x"]}])
+def test_a_policy_has_the_report_that_evaluate_gives_whatever_its_rivals(layout):
+    log = jo.read_log(mediated(), one_step=True, **layout)
+    learner = "linear" if "features" in layout else None
+    found = jo.compare(log, always=["t", "c"], policy_column=["rule", "echo"], learner=learner)
+    effect = found.difference("t", "c")
+    assert (effect.estimate, effect.better) == (pytest.approx(0.3, abs=0.04), "t")
+    for name, report in found.policies.items():
+        given = {"always" if name in "tc" else "policy_column": name}
+        alone = jo.evaluate(log, **given, learner=learner)
+        assert (report.value, report.gain) == (alone.value, alone.gain)
+        assert report.warnings == alone.warnings
+
+
+def test_policies_that_act_alike_differ_by_nothing_though_their_critics_differ():
+    rows = trial(600).assign(age=np.arange(600) % 50)
+    log = jo.read_log(rows, one_step=True, features=["age"], action="offer", reward="profit")
+    table = pd.DataFrame({"age": range(50), "action": ["call", "wait"] * 25})
+    policies = {"table": table, "function": lambda rows: np.where(rows.age % 2, "wait", "call")}
+    assert jo.compare(log, policies, learner="linear").differences[0].is_nil
+
+
+def noise(seed=0, size=1_000):
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(rng.normal(size=(size, 6)), columns=[*"vwxyz", "reward"])
+    return rows.assign(action=rng.choice(["a", "b"], size))
+
+
+def read_noise(rows):
+    return jo.read_log(rows, one_step=True, features=[*"vwxyz"])
+
+
+@pytest.fixture(scope="module")
+def overfitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overfitted")
+    jo.improve(read_noise(noise()), rules=2, all_data=True, learner="linear").save(folder)
+    return folder
+
+
+def test_a_policy_gains_nothing_on_the_rows_that_taught_it(overfitted):
+    report = jo.evaluate(read_noise(noise().sort_values("x")), overfitted, learner="linear")
+    assert report.gain.low > 0  # The true gain is 0.
+    assert (report.trusted, report.gain_established) == (False, False)
+    assert "the rows that taught a policy cannot test it" in report.verdict
+    assert "the report that improve gave" in report.next_step
+    assert jo.evaluate(read_noise(noise(seed=1)), overfitted, learner="linear").trusted
+
+
+def test_a_policy_wins_nothing_on_the_rows_that_taught_it(overfitted):
+    log = read_noise(noise())
+    found = jo.compare(log, {"rules": overfitted}, always=["a", "b"], learner="linear")
+    assert found.difference("rules", found.leader).estimate > 0  # The true difference is 0.
+    assert (found.best, found.trusted) == (None, False)
+    assert "The rows that taught 'rules' cannot test it." in found.verdict
+    assert found.next_step.startswith("To judge 'rules', go by the report")
+
+
+def test_the_clearest_lead_on_the_rows_that_taught_a_policy_is_shown_and_wins_nothing():
+    log = read(trial(effects=(0, 0, 1)))
+    found = jo.compare(log, {"tree": jo.improve(log, rules=1, all_data=True).policy}, always="wait")
+    assert found.difference("tree", "wait").joint_low > 0.5
+    assert (found.differences[0].better, found.best) == (None, None)
 
 
 def test_over_several_steps_differences_hold_the_exact_ones():

@@ -60,10 +60,9 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         elif not _is_identifier(column, decisions):
             blocks.append((_centred(block), False))
     described = sum(block.shape[1] for block, _ in blocks[1:])
-    if decisions.num_actions > 1:
-        for each in choices.shown:
-            shown = np.argsort(-each.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
-            blocks += [(_centred(p[each.index, None]), False) for p in each.table.T[shown]]
+    if decisions.num_actions > 1 and choices.is_shown:
+        shown = np.argsort(-choices.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
+        blocks += [(_centred(p[choices.index, None]), False) for p in choices.table.T[shown]]
     clocks = np.zeros((size, 0))
     if decisions.horizon and decisions.horizon > 1:
         bands = min(decisions.horizon, MOST_STEP_BANDS)

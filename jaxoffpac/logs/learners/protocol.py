@@ -23,13 +23,11 @@ class Choices:
     """(P,): each place's row of `table`."""
     looks_further: bool = False
     """Whether the policy may depend on columns that the user did not name."""
-    rivals: tuple["Choices", ...] = ()
-    """In a comparison, all the policies: the critics of each see what those of any would."""
 
     @property
-    def shown(self) -> list["Choices"]:
-        """Whose choices the critics see. Whatever swayed a policy may have swayed the log too."""
-        return [each for each in self.rivals or [self] if each.looks_further]
+    def is_shown(self) -> bool:
+        """Whether its critics see its choices: whatever swayed it may have swayed the log too."""
+        return self.looks_further and bool(np.ptp(self.index))
 
     def copies_the_log(self, decisions: Decisions) -> bool:
         """Whether it takes the logged action in every row, as the log's own column of them does."""
@@ -93,7 +91,7 @@ class Critics(NamedTuple):
     coverage: Coverage
     contrasts: Contrasts
     unseen: np.ndarray
-    """As in `Weighting`. Rivals list the same errors, which cancel where they act alike."""
+    """As in `Weighting`. Those of two policies on the same cells cancel where they act alike."""
     markov: bool
     """Whether the weights rest on states being Markov."""
     tabular: bool = False

@@ -39,7 +39,7 @@ class Cells(NamedTuple):
     @classmethod
     def of(cls, decisions: Decisions, choices: Choices) -> Self:
         log, cells = decisions.log, decisions.places.discrete()
-        for division in (decisions.steps, *(each.index for each in choices.shown)):
+        for division in (decisions.steps, choices.index * choices.is_shown):
             if division.any():
                 cells = crossed(cells, division)
         index = np.zeros(cells.max() + 1, int)

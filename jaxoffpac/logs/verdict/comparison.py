@@ -11,7 +11,7 @@ from jaxoffpac.logs.verdict.conditions import MOST_LISTED, listing
 from jaxoffpac.logs.verdict.differences import Difference
 from jaxoffpac.logs.verdict.intervals import Interval
 from jaxoffpac.logs.verdict.page import Opening, report_folder
-from jaxoffpac.logs.verdict.report import FRESH, IN_SAMPLE, Report
+from jaxoffpac.logs.verdict.report import FRESH, Report
 from jaxoffpac.logs.verdict.sections import (
     BLUE,
     GREY,
@@ -77,42 +77,26 @@ class Comparison:
 
     @property
     def caveats(self) -> list[str]:
-        each = (report.caveats_for(_named([name])) for name, report in self.policies.items())
+        each = (report.caveats for report in self.policies.values())
         return list(dict.fromkeys(text for texts in each for text in texts))
 
     @property
     def verdict(self) -> str:
-        leader, sound = _named([self.leader]), [n for n in self._ranked if self.policies[n].trusted]
-        if not sound:
-            return "No difference is established: these estimates are not to be trusted."
-        if len(sound) == 1:
-            return f"No difference is established: only the estimate for {leader} can be trusted."
-        doubtful = [name for name in self._ranked if name not in sound]
-        aside = f" The log cannot judge {_named(doubtful, 'or')}." if doubtful else ""
-        alike = [self.leader, *(d.second for d in self._leads if d.is_nil and d.second in sound)]
-        beaten = [each.second for each in self._leads if each.better]
-        if close := [name for name in sound if name not in alike + beaten]:
-            rest = f"{leader} leads, but {_named(close)} may be as good"
-            return f"No policy is clearly the best: {rest}.{aside}"
-        if len(alike) > 1:
-            rest = f", and are clearly better than {_named(beaten)}" if beaten else ""
-            return f"{_named(alike)} act alike on this log{rest}.{aside}"
-        return f"The best is {leader}: it is clearly better than {_named(beaten)}.{aside}"
+        if not (taught := self._in_sample):
+            return self._finding
+        return f"{self._finding} The rows that taught {_named(taught)} cannot test {_it(taught)}."
 
     @property
     def next_step(self) -> str:
-        report, leader = self.policies[self.leader], _named([self.leader])
-        if not report.trusted:
-            return report.next_step
-        if not self._beats_the_log:
-            return "Keep to what was logged: none of these policies is shown to be better than it."
-        if report.is_in_sample:
-            return f"{IN_SAMPLE.format(leader)} {FRESH}"
-        unsettled = (each for each in self._leads if not (each.better or each.is_nil))
-        close = any(self.policies[each.second].trusted for each in unsettled)
-        return report.sensitivity.advice(leader) + close * (
-            " If one that may be as good is simpler or cheaper, this log is no reason against it."
-        )
+        if not (taught := self._in_sample):
+            return self._advice
+        judge = f"To judge {_named(taught)}, {FRESH}"
+        others = [name for name in self._ranked if name not in taught]
+        if not any(self.policies[name].trusted for name in others):
+            return judge + " For the others, mend what the warnings name." * bool(others)
+        if self._beats_the_log:
+            return f"{judge} As for the others: {self._advice}"
+        return f"{judge} No other policy is shown to be better than what was logged."
 
     def difference(self, first: str, second: str) -> Difference:
         """The value of `first` minus that of `second`."""
@@ -196,6 +180,43 @@ class Comparison:
         return "\n".join([*lines, f"How to read this: {self._how_to_read}"])
 
     @property
+    def _finding(self) -> str:
+        leader, sound = _named([self.leader]), [n for n in self._ranked if self.policies[n].trusted]
+        if not sound:
+            return "No difference is established: these estimates are not to be trusted."
+        if len(sound) == 1:
+            return f"No difference is established: only the estimate for {leader} can be trusted."
+        doubtful = [name for name in self._ranked if name not in sound + self._in_sample]
+        aside = f" The log cannot judge {_named(doubtful, 'or')}." if doubtful else ""
+        alike = [self.leader, *(d.second for d in self._leads if d.is_nil and d.second in sound)]
+        beaten = [each.second for each in self._leads if each.better]
+        if close := [name for name in sound if name not in alike + beaten]:
+            rest = f"{leader} leads, but {_named(close)} may be as good"
+            return f"No policy is clearly the best: {rest}.{aside}"
+        if len(alike) > 1:
+            rest = f", and are clearly better than {_named(beaten)}" if beaten else ""
+            return f"{_named(alike)} act alike on this log{rest}.{aside}"
+        among = " of those that can be tested" * bool(self._in_sample)
+        return f"The best{among} is {leader}: it is clearly better than {_named(beaten)}.{aside}"
+
+    @property
+    def _advice(self) -> str:
+        report, leader = self.policies[self.leader], _named([self.leader])
+        if not report.trusted:
+            return report.next_step
+        if not self._beats_the_log:
+            return "Keep to what was logged: none of these policies is shown to be better than it."
+        unsettled = (each for each in self._leads if not (each.better or each.is_nil))
+        close = any(self.policies[each.second].trusted for each in unsettled)
+        return report.sensitivity.advice(leader) + close * (
+            " If one that may be as good is simpler or cheaper, this log is no reason against it."
+        )
+
+    @property
+    def _in_sample(self) -> list[str]:
+        return [name for name in self._ranked if self.policies[name].is_in_sample]
+
+    @property
     def _ranked(self) -> list[str]:
         """The leader, and then the others from the highest estimate down."""
         return sorted(
@@ -272,6 +293,10 @@ def _named(names: list[str], conjunction: str = "and") -> str:
     if len(quoted) > MOST_LISTED:
         quoted[MOST_LISTED - 2 :] = [f"{len(names) - MOST_LISTED + 2:,} others"]
     return listing(quoted, conjunction)
+
+
+def _it(names: list[str]) -> str:
+    return "it" if len(names) == 1 else "them"
 
 
 def _for_whom(texts: dict[str, str], count: int) -> str:

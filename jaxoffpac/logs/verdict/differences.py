@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.verdict.assessment import Appraisal
 from jaxoffpac.logs.verdict.intervals import TAIL, Estimate, Interval, widest
 
@@ -34,7 +35,7 @@ class Difference(NamedTuple):
 
     @property
     def is_nil(self) -> bool:
-        """Whether the two have the same score in every row."""
+        """Whether the two act alike, or have the same score in every row."""
         return self.low == self.high == 0
 
     def swapped(self) -> "Difference":
@@ -47,20 +48,26 @@ class Entrant(NamedTuple):
 
     value: Estimate
     """With the mean that its report shows."""
+    acts: np.ndarray
+    """(P,): a number that stands for what it does at each place."""
+    cells: np.ndarray
+    """(N,): each row's state, as its critics divide them."""
     unseen: np.ndarray
     surprises: tuple[float, float]
     trusted: bool
     joint_gain: Interval
 
     @classmethod
-    def of(cls, appraisal: Appraisal, units: np.ndarray, entrants: int) -> Self:
+    def of(cls, appraisal: Appraisal, choices: Choices, units: np.ndarray, entrants: int) -> Self:
         report, value, leads, critics, surprises = appraisal
         assert report.value
         assert report.gain
         gains = [each.interval(units, surprises, TAIL / entrants) for each in leads]
         joint_gain = widest(report.gain.estimate, gains)
         shown = value._replace(mean=report.value.estimate)
-        return cls(shown, critics.unseen, surprises, report.trusted, joint_gain)
+        acts = choices.table @ np.random.default_rng(0).random(choices.table.shape[1])
+        cells, unseen = critics.actions.rows, critics.unseen
+        return cls(shown, acts[choices.index], cells, unseen, surprises, report.trusted, joint_gain)
 
 
 def leader_of(entrants: Mapping[str, Entrant]) -> str:
@@ -75,7 +82,7 @@ def differences_of(
     pairs, found = list(itertools.combinations(entrants.items(), 2)), []
     for (first, one), (second, other) in pairs:
         paired = one.value.minus(other.value)
-        if one.unseen.shape == other.unseen.shape:
+        if one.unseen.shape == other.unseen.shape and np.array_equal(one.cells, other.cells):
             paired = paired._replace(
                 unseen_variance=float(np.sum((one.unseen - other.unseen) ** 2))
             )
@@ -83,7 +90,8 @@ def differences_of(
         alone, joint = (
             paired.interval(units, (min(both), max(both)), TAIL / n) for n in (1, len(pairs))
         )
-        if max(map(abs, alone)) <= rounding:
+        # Two that act alike are worth the same, even if their critics differ.
+        if np.array_equal(one.acts, other.acts) or max(map(abs, alone)) <= rounding:
             alone = joint = Interval(0.0, 0.0, 0.0)
         better = first if joint.low > rounding else second if joint.high < -rounding else None
         trusted = one.trusted and other.trusted

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jaxoffpac.logs.policies.files import write_policy
 from jaxoffpac.logs.policies.policy import Policy
@@ -19,8 +19,14 @@ Setting = str | float | tuple[int, ...] | dict[str, float]
 
 # To be established in four logs of five, a gain must be so many of its interval's half widths.
 POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
-IN_SAMPLE = "{} was learned from this very log, and so may look better here than it is."
-FRESH = "Go by the report that improve gave, or value it on a log that it has not seen."
+IN_SAMPLE = (
+    "The policy was learned from rows of this log. It has fitted their noise too, so its figures "
+    "here may be too high."
+)
+FRESH = (
+    "go by the report that improve gave, or run this on rows that the training did not see: a "
+    "later log, or a part that you keep back from improve."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,6 +73,8 @@ class Report:
     def verdict(self) -> str:
         if self.gain is None:
             return "The gain is not established: training used all the data, so none could test it."
+        if self.is_in_sample:
+            return "The gain is not established: the rows that taught a policy cannot test it."
         if not self.trusted:
             return "The gain is not established: this estimate is not to be trusted."
         if self.gain_established:
@@ -79,10 +87,10 @@ class Report:
     def next_step(self) -> str:
         if self.gain is None:
             return "Before you use the policy, evaluate it on a log that it has not seen."
+        if self.is_in_sample:
+            return f"To judge the policy, {FRESH}"
         if not self.trusted:
             return "Do not act on these figures. Mend what the warnings name, and run this again."
-        if self.gain_established and self.is_in_sample:
-            return f"{IN_SAMPLE.format('The policy')} {FRESH}"
         if self.gain_established:
             return self.sensitivity.advice("the policy")
         estimate, low, _ = self.gain
@@ -106,8 +114,9 @@ class Report:
         """Up to this, a gain is none."""
         return NEGLIGIBLE * self.scale
 
-    def caveats_for(self, name: str = "The policy") -> list[str]:
-        return [*self.caveats, *[IN_SAMPLE.format(name)] * self.is_in_sample]
+    def in_sample(self) -> Self:
+        """The same figures, for a policy that was learned from the rows that gave them."""
+        return dataclasses.replace(self, is_in_sample=True, warnings=[IN_SAMPLE, *self.warnings])
 
     @property
     def explanations(self) -> list[Section]:
@@ -123,7 +132,7 @@ class Report:
             "gain_established": self.gain_established,
             "trusted": self.trusted,
             "warnings": self.warnings,
-            "caveats": self.caveats_for(),
+            "caveats": [*self.caveats],
             "next_step": self.next_step,
             "policy_in_words": self.policy_in_words,
             "groups": [g._asdict() | {"gain": g.gain and g.gain._asdict()} for g in self.groups],
@@ -151,7 +160,7 @@ class Report:
             self.warnings,
         )
         sections = [
-            findings.returns(self._intervals, self.caveats_for(), self.scale),
+            findings.returns(self._intervals, self.caveats, self.scale),
             *self.sections,
             *self.explanations,
             *findings.changes(self.changes, self.groups),
@@ -166,7 +175,7 @@ class Report:
         width = max(len(estimate) for _, estimate, _ in self._rows())
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
         lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings)]
-        lines += [*(f"Caveat: {text}" for text in self.caveats_for()), ""]
+        lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
         lines += [f"Next: {self.next_step}", "", self.policy_in_words, ""]
         lines += findings.group_lines(self.groups, self.scale)
         if self.diagnostics.get("horizon") == 1:
