@@ -120,7 +120,7 @@ def columns(found):
 
 @pytest.mark.parametrize("kind", POLICIES)
 def test_the_script_predicts_as_the_package_does(kind, tmp_path, monkeypatch, capsys):
-    policy, rows, folder = POLICIES[kind](), people(1), tmp_path / "saved"
+    policy, rows, folder = POLICIES[kind](), people(1, 100), tmp_path / "saved"
     policy.save(folder)
     script, loaded = runpy.run_path(folder / "predict.py"), jo.load_policy(folder)
     found = policy.predict(rows)

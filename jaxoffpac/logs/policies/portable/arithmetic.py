@@ -52,7 +52,7 @@ def chosen(
         return labels[probs.argmax(1)]
     order = np.argsort([-max_share.get(text, np.inf) for (text,) in actions.texts], kind="stable")
     torn = probs.max(1) < 1 - NEGLIGIBLE_CHANCE
-    first = 0 if torn.sum() >= ENOUGH_TO_SHARE else np.random.default_rng().random()
+    first = 0 if len(probs) >= ENOUGH_TO_SHARE else np.random.default_rng().random()
     turns = np.where(torn, (first + (np.cumsum(torn) - 1) * GOLDEN_RATIO) % 1, 0.5)
     turns = turns.clip(NEGLIGIBLE_CHANCE)
     return labels[order[np.sum(probs[:, order].cumsum(1)[:, :-1] < turns[:, None], 1)]]
