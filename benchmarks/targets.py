@@ -1,7 +1,6 @@
 """What both algorithms learn with their default settings, by exact evaluation."""
 
 import resource
-import time
 from typing import Any
 
 from common import save
@@ -12,9 +11,8 @@ SEEDS = 8
 
 
 def learn(algorithm: jo.Algorithm, problem: jo.FiniteMDP) -> dict[str, Any]:
-    began = time.perf_counter()
     summary = jo.sweep(algorithm, problem, seeds=SEEDS, progress=False).summary()
-    return summary.iloc[0].to_dict() | {"seconds": time.perf_counter() - began}
+    return summary.iloc[0].to_dict()
 
 
 def main() -> None:
