@@ -28,7 +28,8 @@ def test_each_fold_is_valued_by_a_policy_that_never_saw_its_units(monkeypatch):
     rows["reward"] -= rows.groupby("action").reward.transform("mean")
     log = jo.read_log(rows, one_step=True, unit="who")
     report = jo.improve(log, rules=1)
-    assert (len(seen[0][0]), seen[0][1].policy) == (len(rows), report.policy)
+    assert len(seen[0][0]) == len(rows)
+    assert report.policy.tree is seen[0][1].policy.tree
     chosen = pd.Series(-1, rows.index)
     for trained, learned in seen[1:]:
         tested = rows.drop(trained)
