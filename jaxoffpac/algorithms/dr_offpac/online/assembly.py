@@ -20,8 +20,6 @@ from jaxoffpac.problems.environments import Environment, World, explore
 from jaxoffpac.problems.experience import Experience
 
 BATCH_SIZE, BUFFER_SIZE = 32, 50_000
-# In spreads of the return. The pull towards the first policy is what keeps a run exploring.
-PENALTY = 0.001
 
 
 class FreshPolicy(ObservedPolicy):
@@ -50,7 +48,7 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
 
     batch_size, buffer_size = settings.batch_size or BATCH_SIZE, settings.buffer_size or BUFFER_SIZE
     rarest = np.full((1, 1), 1 / buffer_size)
-    summary = Summary.build(walk, rarest, rarest).replace(penalty=PENALTY)
+    summary = Summary.build(walk, rarest, rarest)
     table_size = assembly.HIDDEN_COLUMNS * 3 * batch_size
     world = World(environment, policy.scaling)
     stream = Replay(world, head, summary.returns, kind, batch_size, table_size, buffer_size)

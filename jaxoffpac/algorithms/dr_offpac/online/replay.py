@@ -23,6 +23,9 @@ from jaxoffpac.problems.simulator import Move
 PRIOR_STEPS = 1_000
 # Stands for the extremes of a kind of reward that has not been seen. A state has to be finite.
 FAR = 1e30
+# The pull towards the first policy keeps a run exploring. It is in spreads of the return, which
+# grow with the horizon while one action's advantage does not; so it has a cap, in reward ranges.
+PENALTY, MOST_PENALTY = 0.001, 0.005
 
 
 class Memory(NamedTuple):
@@ -58,7 +61,7 @@ class Replay(struct.PyTreeNode):
     ) -> tuple[Memory, Batch, Source]:
         acting, drawing = jnp.split(words, [self._acting_words])
         memory, move = self._act(memory, acting, params, source)
-        source = source.replace(summary=_brought_up_to(source.summary, memory.returns))
+        source = source.replace(summary=_brought_up_to(source, memory.returns))
         # The policy that is optimised is the one that acts, with no logged one mixed in.
         unmixed = settings.replace(behaviour_share=0.0)
         _, batch, source = self._reading(memory.buffer).draw(None, drawing, params, source, unmixed)
@@ -103,10 +106,13 @@ def _with_step(returns: Returns, move: Move, rate: Array) -> Returns:
     )
 
 
-def _brought_up_to(summary: Summary, returns: Returns) -> Summary:
-    lowest, highest = jnp.min(returns.lowest), jnp.max(returns.highest)
+def _brought_up_to(source: Source, returns: Returns) -> Summary:
+    summary, lowest, highest = source.summary, jnp.min(returns.lowest), jnp.max(returns.highest)
+    reward_range = jnp.maximum(summary.reward_range, highest - lowest)
+    spread = returns.moments(source.gamma)[1]
     return summary.replace(
-        reward_range=jnp.maximum(summary.reward_range, highest - lowest),
+        reward_range=reward_range,
+        penalty=jnp.minimum(PENALTY, MOST_PENALTY * reward_range / spread),
         largest_reward=jnp.maximum(summary.largest_reward, jnp.maximum(highest, -lowest)),
         continuing_share=1 - returns.shares[1],
         returns=returns,
