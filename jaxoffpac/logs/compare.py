@@ -11,6 +11,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.evaluate import prepared
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.provenance import was_learned_from
 from jaxoffpac.logs.structure import Decisions
 from jaxoffpac.logs.verdict.assessment import Baseline, appraise, explained
 from jaxoffpac.logs.verdict.comparison import Comparison
@@ -48,11 +49,13 @@ def compare(
     check_names([name for name, _ in readers])
     log, decisions, settings = prepared("compare", log, gamma, learner, critic_steps)
     found = {name: _read(name, reader, decisions) for name, reader in readers}
+    taught = {str(name) for name, each in (policy or {}).items() if was_learned_from(each, log)}
 
     # Each policy has the critics that `evaluate` would fit. Were they shown a rival's choices,
     # one rival that reads an outcome would bias them all.
     entrants, reports, leading, shared = {}, {}, {}, None
-    for name, (choices, omitted, is_in_sample) in found.items():
+    for name, acting in found.items():
+        choices, omitted = acting.choices, acting.omitted
         baseline = None if choices.is_shown else shared
         if baseline is None:
             chosen = choose_learner(learner, decisions, choices, critic_steps)
@@ -61,7 +64,7 @@ def compare(
         appraisal = appraise(log, decisions, choices, baseline.learner, omitted, baseline)
         words = explain(decisions, choices).policy_in_words
         report = replace(appraisal.report, policy_in_words=words, settings=settings)
-        reports[name] = report.in_sample() if is_in_sample else report
+        reports[name] = report.in_sample() if name in taught else report
         appraisal = appraisal._replace(report=reports[name])
         entrants[name] = Entrant.of(appraisal, choices, decisions.log.units, len(found))
         if name == leader_of(entrants):  # The critics of many policies would not fit in memory.

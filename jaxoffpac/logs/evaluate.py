@@ -8,6 +8,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.choice import Wanted, check_learner
 from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
 from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.provenance import was_learned_from
 from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.structure import Decisions, discount_for, find_horizon
 from jaxoffpac.logs.verdict.assessment import assess
@@ -54,7 +55,7 @@ def evaluate(
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
     report = dataclasses.replace(report, settings=settings)
-    return report.in_sample() if found.is_in_sample else report
+    return report.in_sample() if was_learned_from(policy, log) else report
 
 
 def prepared(

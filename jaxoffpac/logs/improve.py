@@ -9,6 +9,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.learners.choice import Wanted, check_learner
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.choices import acting
+from jaxoffpac.logs.provenance import provenance
 from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.structure import (
     FEW_STEPS,
@@ -110,7 +111,7 @@ def improve(
         warnings=[*learned.warnings, *report.warnings],
         diagnostics=report.diagnostics | {"policy_class": learned.kind},
         log=summarise(log, settings.min_count) | {"assumptions": notes},
-        policy=dataclasses.replace(learned.policy, learned_from=log.fingerprint()),
+        policy=dataclasses.replace(learned.policy, learned_from=provenance(log, seen)),
         settings=used | learned.used | ({"max_share": budget.max_share} if budget else {}),
         policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
         sections=(*report.sections, *sections),
