@@ -18,6 +18,7 @@ from jaxoffpac.logs.verdict.dependence import (
     strongest,
 )
 from jaxoffpac.logs.verdict.intervals import Interval
+from jaxoffpac.logs.verdict.misfit import shared_misfit
 
 UNCOVERED_SHARES = 0.01, 0.10
 FEWEST_EFFECTIVE_ROWS = 30
@@ -46,6 +47,7 @@ def critic_warnings(
         _divergence(decisions, critics, value, three),
         _history(decisions, critics),
         _drift(decisions, critics),
+        shared_misfit(decisions, critics),
         _weights(decisions, choices),
     )
     return [warning for check in checks for warning in check]
