@@ -36,7 +36,7 @@ def run(work: str, rows: int) -> dict[str, float]:
     elif work == "evaluate":
         jo.evaluate(jo.read_log(frame, **layout), policy)
     else:
-        jo.improve(jo.read_log(frame, **layout))
+        jo.improve(jo.read_log(frame, **layout), holdout=0.3)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return {"cpu_seconds": time.process_time() - began, "peak_gigabytes": peak}
 
