@@ -26,8 +26,6 @@ class Acting(NamedTuple):
     choices: Choices
     omitted: np.ndarray | None = None
     """For each row of a table: whether the policy had no rule there, and so acts like the log."""
-    is_in_sample: bool = False
-    """Whether `improve` learned it from this very log."""
 
 
 def acting(policy: Any, decisions: Decisions) -> Acting:
@@ -54,8 +52,7 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
         case _:
             found = _of_table(TablePolicy.from_array(policy), decisions)
     _check_allowed(found.choices, decisions)
-    origin = getattr(policy, "learned_from", "")
-    return found._replace(is_in_sample=bool(origin) and origin == decisions.log.fingerprint())
+    return found
 
 
 def always(action: str | float, decisions: Decisions) -> Acting:

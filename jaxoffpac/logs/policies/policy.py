@@ -51,7 +51,7 @@ class Policy(abc.ABC):
     max_share: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
     """The budget that its probabilities were made to keep."""
     learned_from: str = dataclasses.field(default="", kw_only=True, repr=False)
-    """The fingerprint of its log."""
+    """What it keeps of its log: see `provenance`."""
 
     @abc.abstractmethod
     def probs(self, states: States) -> np.ndarray:
