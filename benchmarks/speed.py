@@ -159,7 +159,7 @@ def tables(runs: list[dict]) -> dict[str, str]:
 def plot(rates: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, 3), TITLES.items(), strict=True):
-        own = rates.xs((name, SMALL[0]))
+        own = rates.sort_index().xs((name, SMALL[0]))
         for colour, (each, label) in enumerate(LABELS.items()):
             axes.loglog(own[each].dropna(), "o-", color=f"C{colour}", label=label)
         axes.set(title=title, xlabel="seeds")
