@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
@@ -25,6 +26,9 @@ UnitKind = Literal["units", "episodes", "blocks"]
 
 class Source(Protocol):
     """The table that a log was read from."""
+
+    @property
+    def columns(self) -> Sequence[str]: ...
 
     def frame(self) -> "pd.DataFrame":
         """All its columns under their own names, in its own order."""

@@ -14,7 +14,6 @@ from jaxoffpac.logs.labels import GAP_WORDS, MOMENT, WHOLE, Labels, narrowed
 from jaxoffpac.logs.log import Schema
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 from jaxoffpac.logs.policies.wording import numeral
-from jaxoffpac.logs.reading.dates import DAYS
 from jaxoffpac.spreadsheets import NUMBER
 
 INDENT = "  "
@@ -105,6 +104,8 @@ def _as_moments(text: str) -> list[str]:
 
 def _as_iso(text: str, column: Sequence[str]) -> list[str]:
     """A date such as 02/15/2024 as a typed column has it, if `column` tells day from month."""
+    from jaxoffpac.logs.reading.dates import DAYS  # It loads pandas.
+
     found = set()
     for form in DAYS:
         with contextlib.suppress(ValueError):
