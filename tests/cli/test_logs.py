@@ -59,7 +59,7 @@ def test_evaluate_reads_what_improve_wrote(improved, tmp_path, policy, capsys):
     assert report["gain"]["estimate"] == pytest.approx(report["value"]["estimate"] / 2, abs=0.1)
     assert report["gain"]["low"] < report["gain"]["estimate"] < report["gain"]["high"]
     assert report["diagnostics"]["uncovered_share"] == pytest.approx(0)
-    assert "better than what was logged" in capsys.readouterr().out
+    assert "the rows that taught a policy cannot test it" in capsys.readouterr().out
 
 
 def test_predict_and_its_rule_for_unseen_states(improved, tmp_path, capsys):
