@@ -89,7 +89,7 @@ def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
     explained = 1 - left / (len(targets) * targets.var(0).sum() or 1) if len(parts) > 1 else 0
     if explained < ROUGH:
         overall = habits.words(habits.summaries(np.concatenate([part.rows for part in parts]))[0])
-        return f"No few conditions on the named columns describe the policy. Overall, {overall}."
+        return f"No short rule on the named columns describes the policy. Overall, {overall}."
     largest = sorted(parts, key=lambda part: -len(part.rows))
     lines = [f"Where {p.name}: {habits.words(habits.summaries(p.rows)[0])}" for p in largest]
     return "\n".join(["Roughly:"] * int(explained < EXACT) + lines)
