@@ -42,7 +42,7 @@ def meets(rows: pd.DataFrame, where: str) -> np.ndarray:
 
 
 def study(name: str, logs: int, first_world: int) -> dict[str, object]:
-    hits, trusted = collections.defaultdict(list), []
+    hits = collections.defaultdict(list)
     for number in trange(WORLDS, desc=name, disable=None):
         world = dataclasses.replace(SOUND[name], world=first_world + number)
         values, decisions = {key: world.rival_value(key) for key in world.rivals}, {}
@@ -51,7 +51,6 @@ def study(name: str, logs: int, first_world: int) -> dict[str, object]:
             found = jo.compare(
                 jo.read_log(case.frame, **case.layout), world.rivals, gamma=case.gamma
             )
-            trusted += [report.trusted for report in found.policies.values()]
             truths = [
                 (each, values[each.first] - values[each.second]) for each in found.differences
             ]
@@ -66,7 +65,7 @@ def study(name: str, logs: int, first_world: int) -> dict[str, object]:
                 truth = np.average(own.gain, weights=own.weight)
                 hits["groups"].append(group.gain.low <= truth <= group.gain.high)
     found = {key: {"count": len(each), "coverage": np.mean(each)} for key, each in hits.items()}
-    return {"logs": logs, "trusted": np.mean(trusted), **found}
+    return {"logs": logs, **found}
 
 
 def main(logs: int = 100, families: tuple[str, ...] = tuple(SOUND), world: int = 100) -> None:

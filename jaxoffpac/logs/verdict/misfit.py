@@ -10,14 +10,15 @@ from jaxoffpac.logs.learners.protocol import Critics
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.structure import Decisions
 from jaxoffpac.logs.verdict.dependence import bands, commonest, dependence
+from jaxoffpac.logs.verdict.intervals import Interval
 
 CHANCE = 0.05
-# In standard errors of the estimate, roughly.
-BIAS = 0.5
+# As a share of the interval's width: half a standard error.
+BIAS = 1 / 8
 MOST_FEATURES, MOST_CROSSED, MOST_ROWS = 24, 8, 100_000
 
 
-def shared_misfit(decisions: Decisions, critics: Critics) -> Iterator[str]:
+def shared_misfit(decisions: Decisions, critics: Critics, value: Interval) -> Iterator[str]:
     log, known = decisions.log, critics.actions
     estimated = decisions.propensities is None and decisions.num_actions > 1
     if critics.tabular or decisions.horizon != 1 or not estimated:
@@ -32,8 +33,8 @@ def shared_misfit(decisions: Decisions, critics: Critics) -> Iterator[str]:
         if outcomes.chance * len(groupings) >= CHANCE:
             continue
         for actions in (dependence(each[rows], groups) for each in surprises):
-            bias = (len(log) * outcomes.share * actions.share) ** 0.5
-            if actions.chance * len(surprises) < CHANCE and bias > BIAS:
+            bias = errors.std() * (outcomes.share * actions.share) ** 0.5
+            if actions.chance * len(surprises) < CHANCE and bias > BIAS * (value.high - value.low):
                 yield (
                     f"The models of the outcome and of the logged action both miss a pattern in "
                     f"{name}, so an action may get the credit for it. Try another --learner, add "
