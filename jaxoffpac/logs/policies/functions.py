@@ -1,10 +1,11 @@
 """Policies that are given the log's rows as a data frame."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxoffpac import checks
@@ -15,7 +16,10 @@ from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.policies.policy import ROUNDING
 from jaxoffpac.logs.structure import Decisions
 
-Rule = Callable[[pd.DataFrame], Any]
+if TYPE_CHECKING:
+    import pandas as pd
+
+Rule = Callable[["pd.DataFrame"], Any]
 """From rows to an action for all, one for each, or a column of probabilities for each action."""
 TRUTHS = ("0", "1"), ("false", "true"), ("no", "yes"), ("No", "Yes")
 
@@ -79,6 +83,8 @@ def classifier_rule(classifier: Any, decisions: Decisions) -> Rule:
 
 
 def choices_of_rule(rule: Rule, decisions: Decisions) -> Choices:
+    import pandas as pd
+
     frame, actions = frame_of(decisions), decisions.log.schema.actions
     size, answer = len(frame), rule(frame)
     if isinstance(answer, pd.Series | pd.DataFrame) and len(answer) == size:
@@ -128,6 +134,8 @@ def in_log_codes(
 
 def _cells(answer: ArrayLike, size: int) -> np.ndarray:
     """(size, k): a rule's answer for each row."""
+    import pandas as pd
+
     expected = "It must return an action for each, or a column of probabilities for each action."
     try:
         # As objects, a list's labels and gaps stay as they are, but float32 numbers gain digits.
@@ -188,6 +196,8 @@ def _quantities(answer: Any, actions: Labels, size: int) -> Choices:
 
 def _replaced(series: pd.Series, rows: np.ndarray, column: Column) -> pd.Series:
     """`series` with a column's values at `rows`, spelt as the source spells them."""
+    import pandas as pd
+
     values = column.values
     if column.labels is not None:
         spelt = series.drop_duplicates().tolist()
