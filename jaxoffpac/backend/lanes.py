@@ -70,7 +70,10 @@ def _picks_elements(operation: Operation, runs: int) -> bool:
 
 def _end_to_end(vectors: Array, index: Array, amounts: Array | None = None) -> Array:
     """The gather, or the scatter of `amounts`. `vmap` would transpose all that they read."""
-    index = index[..., 0, :].astype(jnp.int32)
+    # An index out of bounds must not reach another run: a gather clips it, and a scatter drops it.
+    low, high = (0, len(vectors) - 1) if amounts is None else (-1, len(vectors))
+    limits = jnp.iinfo(index.dtype)
+    index = index[..., 0, :].clip(max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
     places = index * index.shape[-1] + jax.lax.broadcasted_iota(
         jnp.int32, index.shape, index.ndim - 1
     )

@@ -53,7 +53,7 @@ class Stages(NamedTuple):
         needed, kept = set(self.whole.outputs), []
         for operation in reversed(self.whole.operations):
             wanted = not needed.isdisjoint(operation.outputs)
-            if wanted and (operation.outputs[0] in inside or _widens(operation)):
+            if wanted and (not inside.isdisjoint(operation.outputs) or _widens(operation)):
                 inside.update(operation.outputs)
                 needed.update(operation.inputs)
                 kept.append(operation)

@@ -43,7 +43,7 @@ def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5, backend=loop):
         np.testing.assert_allclose(found, expected[at], err_msg=f"leaf {at}", **tolerances)
 
 
-def assert_results(function, *arrays, atol=2e-5):
+def assert_results(function, *arrays, atol=2e-5, backend=loop):
     """`arrays` are part of the carry, so that XLA cannot take the work upon itself."""
     shapes = jax.eval_shape(jax.vmap(function), *arrays)
     carry = [*arrays, *(np.zeros(each.shape, each.dtype) for each in shapes)]
@@ -51,7 +51,7 @@ def assert_results(function, *arrays, atol=2e-5):
     def step(settings, carry, ticks):
         return [*carry[: len(arrays)], *function(*carry[: len(arrays)])]
 
-    assert_as_in_xla(step, [np.arange(len(arrays[0]))], carry, atol=atol)
+    assert_as_in_xla(step, [np.arange(len(arrays[0]))], carry, atol=atol, backend=backend)
 
 
 def normal(*shape):
@@ -112,6 +112,34 @@ def test_indexing_within_and_beyond_the_bounds(runs):
     assert_results(function, normal(runs, 37, 5), *map(np.int32, places))
 
 
+@pytest.mark.parametrize(("runs", "backend"), [(2, loop), (19, loop), (5, lanes)])
+def test_plain_indexing_beyond_the_bounds_is_as_in_xla(runs, backend):
+    def function(x, at):
+        slope = jax.grad(lambda x: (x[at] ** 2).sum())(x)
+        short, long = (lax.dynamic_slice(SHARED[:, 0], at[:1], (n,)) for n in (4, 36))
+        return [x[at], x[at.astype(np.uint8)], slope, short + long[:4]]
+
+    places = np.int32(RANDOM.integers(-15, 15, (runs, 6)))
+    assert_results(function, normal(runs, 5), places, backend=backend)
+
+
+def test_products_of_flags_and_of_mixed_types():
+    def function(x, whole):
+        small = whole.astype(np.int8)
+        wide = lax.dot(small, small, preferred_element_type=np.int32)
+        return [(x > 0) @ (x > 0).T, (x > 0) @ x.T, x @ whole, wide]
+
+    assert_results(function, normal(2, 7, 5), np.int32(RANDOM.integers(-20, 20, (2, 5))))
+
+
+def test_the_accelerators_scan_keeps_an_operation_with_a_small_and_a_large_result():
+    def step(settings, carry, ticks):
+        last, each = lax.scan(lambda x, _: (x / 2 + 1, x), ticks[0] * 1.0, None, 12)
+        return [carry[0] + last * each]
+
+    assert_as_in_xla(step, [normal(3)], [normal(3, 12)], steps=4, backend=lanes)
+
+
 @pytest.mark.parametrize("runs", RUNS)
 def test_updates_in_place_read_the_carry_from_before_the_step(runs):
     def step(settings, carry, ticks):
@@ -156,8 +184,9 @@ def test_a_users_own_derivatives_and_double_precision(backend, float64):
         lambda x: x.astype(jnp.bfloat16).astype(float),
         lambda x: jax.debug.print("{}", x) or x,
         lambda x: (jnp.outer(x, x) @ jnp.outer(x, x))[0],
+        lambda x: x.at[3].apply(jnp.sin),
     ],
-    ids=["an unknown operation", "an unknown type", "an effect", "a large product"],
+    ids=["an unknown operation", "an unknown type", "an effect", "a large product", "apply"],
 )
 def test_other_programs_are_left_to_xla(step):
     with pytest.raises(Unsupported):

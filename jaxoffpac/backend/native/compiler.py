@@ -19,7 +19,7 @@ from jaxoffpac.backend.native.arithmetic import (
     in_simpler_terms,
     multiply_add,
 )
-from jaxoffpac.backend.native.code import Code, Vector, constant, element
+from jaxoffpac.backend.native.code import BOOL, Code, Vector, constant, element
 from jaxoffpac.backend.native.indexing import Window
 from jaxoffpac.backend.native.reductions import REDUCTIONS, reduce
 from jaxoffpac.backend.native.tensors import TURN, Buffer, Index, Places, Shape, Tensor, count
@@ -117,7 +117,8 @@ class Step:
             return [self._write(operation, inputs, shape)]
         match name:
             case "dot_general":
-                return [self._reduce("add", *_products(operation, inputs))]
+                combine = "or" if result.dtype == BOOL else "add"
+                return [self._reduce(combine, *_products(operation, inputs))]
             case "iota":
                 axis, dtype = params["dimension"], result.dtype
                 return [Tensor(shape, dtype, lambda c, at: convert(c, at[axis].vector(c), dtype))]
@@ -278,6 +279,8 @@ def _products(dot: Operation, inputs: list[Tensor]) -> tuple[Tensor, int]:
     for tensor, *common in zip(inputs, summed, batched, strict=True):
         first = [*common[0], *common[1]]
         axes = [first.index(i) if i in first else next(free) for i in range(len(tensor.shape) - 1)]
+        if tensor.dtype != result.dtype:
+            tensor = _elementwise("convert_element_type", [tensor], tensor.shape, result.dtype)
         factors.append(tensor.along(shape, axes))
     lanes = max(tensor.shape[-1] for tensor in inputs)
     return _elementwise("mul", factors, (*shape, lanes), result.dtype), len(summed[0])

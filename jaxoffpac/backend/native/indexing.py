@@ -39,8 +39,8 @@ class Window(NamedTuple):
     """For some of the table's axes, the elements' axis that runs along it."""
     shape: Shape
     """The elements'."""
-    mode: Mode
-    """What becomes of a slice that does not fit: it is left out, or moved until it does."""
+    drops: bool
+    """Whether a slice that does not fit is left out, or else moved until it does."""
 
     @classmethod
     def of(
@@ -48,9 +48,7 @@ class Window(NamedTuple):
     ) -> Self:
         rank = len(table) - 1
         if operation.name.startswith("dynamic"):
-            return cls(
-                table, dict(enumerate(indices)), {i: i for i in range(rank)}, shape, Mode.CLIP
-            )
+            return cls(table, dict(enumerate(indices)), {i: i for i in range(rank)}, shape, False)
         sliced, collapsed, indexed, batched, batches = operation.params["dimension_numbers"]
         outer = [axis for axis in range(len(shape) - 1) if axis not in sliced]
         kept = (axis for axis in range(rank) if axis not in (*collapsed, *batched))
@@ -68,12 +66,11 @@ class Window(NamedTuple):
         mode = operation.params["mode"]
         if mode == Mode.FILL_OR_DROP and operation.name == "gather":
             raise Unsupported("a gather that fills")
+        if operation.name == "scatter" and operation.params["update_jaxpr"] is not None:
+            raise Unsupported("a scatter that applies a function")
         starts = {axis: component(number) for number, axis in enumerate(indexed)}
-        return cls(table, starts, follows, shape, mode)
-
-    @property
-    def drops(self) -> bool:
-        return self.mode == Mode.FILL_OR_DROP
+        # `x[i]` and its gradient promise to be in bounds. Beyond them XLA clips reads only.
+        return cls(table, starts, follows, shape, operation.name in WRITES and mode != Mode.CLIP)
 
     @property
     def run(self) -> int:
@@ -142,6 +139,8 @@ class Window(NamedTuple):
         offsets = within.offsets[0] - column + np.arange(COLUMNS)
         firsts = self._start(code, index)
         key = (*self.starts.values(), *(x.at(code, index) for x in self.starts.values()))
+        # Slices of other sizes may share their starts, and are clipped at other places.
+        key += (self.table, *map(self._room, self.starts))
         key += (buffer, along.base, *offsets, *(index[axis].base for axis in self.follows.values()))
         if key not in code.known:
             rows = (_scalar(code, code.shuffle(firsts, np.r_[at])) for at in range(firsts.length))
@@ -161,7 +160,7 @@ class Window(NamedTuple):
 
     def _clipped(self, code: Code, axis: int, first: Vector) -> Vector:
         room = min(self._room(axis), np.iinfo(first.dtype).max)
-        if self.mode == Mode.CLIP:
+        if first.dtype.kind == "i" and not self.drops:
             first = compute(code, "max", first.dtype, first, filled(0, first))
         return code.call(f"umin.{first.suffix}", first, first, filled(room, first))
 
