@@ -9,6 +9,7 @@ import numpy as np
 from chex import ArrayTree
 
 from jaxoffpac.sweeps.axes import Axes
+from jaxoffpac.sweeps.classes import classes_in
 from jaxoffpac.sweeps.descriptions import Json
 from jaxoffpac.sweeps.labelling import Arrays, by_cell, labelled
 from jaxoffpac.sweeps.result import SweepResult
@@ -67,7 +68,8 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
 
 def _alike(trees: list[ArrayTree]) -> bool:
     def form(tree: ArrayTree) -> object:
-        return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, classes_in(tree), [(x.shape, x.dtype) for x in leaves]
 
     return all(form(tree) == form(trees[0]) for tree in trees)
 

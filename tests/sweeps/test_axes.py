@@ -4,11 +4,13 @@ import re
 import signal
 
 import chex
+import jax
 import numpy as np
 import optax
 import pandas as pd
 import pytest
 import xarray as xr
+from flax import struct
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
@@ -124,6 +126,33 @@ def test_a_choice_may_be_none_or_have_a_name(values, labels):
     result = jo.sweep(Climber(), PROBLEMS["sparse"], grid={"size": values}, **QUICK)
     assert result.curves["size"].values.tolist() == labels
     assert result.summary(baseline={"size": labels[0]})["mean"].tolist() == [0, 1]
+
+
+def test_classes_with_like_fields_share_no_program(monkeypatch):
+    """JAX may take their structures for one, and would then mix up their programs by chance."""
+
+    def variant(rise):
+        class State(struct.PyTreeNode):
+            params: jax.Array
+
+        class Variant(Climber):
+            def init(self, key, source):
+                return State(super().init(key, source))
+
+            def output(self, state):
+                return state.params
+
+            def step(self, state, noise, source):
+                return State(state.params + rise), {"rise": rise}
+
+        return Variant()
+
+    jobs, start = [], loop.start
+    monkeypatch.setattr(loop, "start", lambda *given: jobs.append(given[1]) or start(*given))
+    result = jo.sweep({1: variant(1), 2: variant(2)}, PROBLEMS["sparse"], **QUICK)
+    assert jax.tree.structure(jobs[0]) != jax.tree.structure(jobs[1])
+    assert_array_equal(result.params[:, 0, 0, 0], [4, 8])
+    assert np.all(result.state[2].params == 8)
 
 
 def test_unlike_cells_are_joined_saved_and_loaded(tmp_path):
