@@ -94,7 +94,8 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
 
     def diverged(self, state: State, source: Source) -> Array:
         """Whether the run has blown up."""
-        floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
+        leaves = map(jnp.asarray, jax.tree.leaves(state))
+        floats = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
         return ~jnp.isfinite(ravel_pytree(floats)[0]).all()
 
     def warnings(self, state: State, source: Source) -> Info:

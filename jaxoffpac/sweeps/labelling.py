@@ -33,7 +33,7 @@ def labelled(axes: Mapping[str, ArrayLike], curves: Arrays, arrays: Arrays, warn
     *grid, seed, _ = axes
     policy, optimal = arrays.get("policy"), arrays.get("optimal")
     return {
-        "curves": xr.Dataset({name: curve(name, values) for name, values in curves.items()}),
+        "curves": xr.Dataset({name: curve(name, each) for name, each in curves.items()}, coords),
         "diverged": label(arrays["diverged"], *grid, seed),
         "policy": None if policy is None else label(policy, *grid, seed, "state", "action"),
         "optimal": None if optimal is None else label(optimal, *grid),

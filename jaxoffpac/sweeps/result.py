@@ -211,6 +211,8 @@ class SweepResult:
         return cls(**result_files.read(Path(folder)))
 
     def __repr__(self) -> str:
+        if not self.curves:
+            return f"{self.description['algorithm']}, {self.diverged.size:,} runs without curves"
         table, title = self.summary(), f"{self.description['algorithm']}, {self._curve(None)}"
         if "steps" not in table:
             title += f" after {self.curves['step'].values[-1]:,} steps"
@@ -254,7 +256,7 @@ class SweepResult:
 
     def _last_records(self) -> "int | xr.DataArray":
         """The place of the last step, or of each algorithm's if some took more steps."""
-        if "algorithm" not in self.curves.dims:
+        if "algorithm" not in self.curves.dims or not self.curves:
             return -1
         filled = (
             curve.notnull().any([axis for axis in curve.dims if axis not in ("algorithm", "step")])
@@ -265,6 +267,8 @@ class SweepResult:
 
     def _curve(self, name: str | None) -> str:
         known = [str(curve) for curve in self.curves]
+        if not known:
+            raise InputError("There are no curves. Have the step give some, or add a measure.")
         if name is None:
             return next(curve for curve in ("value", "estimate", *known) if curve in known)
         if name not in known:

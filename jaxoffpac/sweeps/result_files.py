@@ -39,8 +39,9 @@ def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
         write_arrays(draft / "arrays.npz", arrays, compress=False)
         if result.policy is not None:
             write_arrays(draft / "policy.npz", {"probs": result.policy.values})
-        result.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
-        result.plot().savefig(draft / "curves.png", dpi=130)
+        if result.curves:
+            result.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
+            result.plot().savefig(draft / "curves.png", dpi=130)
 
 
 def read(folder: Path) -> dict:

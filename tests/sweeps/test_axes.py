@@ -155,6 +155,26 @@ def test_classes_with_like_fields_share_no_program(monkeypatch):
     assert np.all(result.state[2].params == 8)
 
 
+def test_a_state_may_hold_python_numbers_and_a_step_need_give_no_curves(tmp_path):
+    class Silent(Climber):
+        def init(self, key, source):
+            return super().init(key, source), 0
+
+        def output(self, state):
+            return state[0]
+
+        def step(self, state, noise, source):
+            return (state[0] + state[1], state[1] + 1), {}
+
+    result = jo.sweep({"silent": Silent()}, PROBLEMS["sparse"], **QUICK)
+    result.save(tmp_path / "out")
+    loaded = jo.SweepResult.load(tmp_path / "out")
+    assert np.all(loaded.params == 0 + 1 + 2 + 3)
+    assert "without curves" in repr(loaded)
+    with pytest.raises(jo.InputError, match="no curves"):
+        loaded.summary()
+
+
 def test_unlike_cells_are_joined_saved_and_loaded(tmp_path):
     problems = [PROBLEMS["sparse"], jo.problems.garnet(3, 4, 2)]
     result = jo.sweep({"quick": Climber(), "a/b": Slow()}, problems, **QUICK)
