@@ -1,11 +1,13 @@
 """Cross-fitting: each place gets its prediction from a model that did not see its unit."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from jaxoffpac.errors import InputError
 
@@ -13,6 +15,8 @@ from jaxoffpac.errors import InputError
 MOST_FITTED_ROWS = 100_000
 # A richer model that is not ahead after so many folds is given up.
 TRIAL_FOLDS = 2
+# On fewer rows, threads mostly wait for each other: ten times as long, if a core is busy.
+FEWEST_THREADED_ROWS = 50_000
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From (n, k) inputs to one number for each action, (n, A)."""
@@ -71,9 +75,9 @@ def cross_fit(
         for fold in np.unique(folds):
             fitted, held = training_rows(folds[:size], fold), np.flatnonzero(folds == fold)
             part = sample.inputs[fitted], sample.actions[fitted], sample.targets[fitted]
-            predictions[held] = candidate.fit(Sample(*part, sample.num_actions))(
-                sample.inputs[held]
-            )
+            with _thread_pools().limit(limits=1 if size < FEWEST_THREADED_ROWS else None):
+                predict = candidate.fit(Sample(*part, sample.num_actions))
+                predictions[held] = predict(sample.inputs[held])
             rows = held[held < size]
             losses.append(loss(predictions[rows, sample.actions[rows]], sample.targets[rows]))
             tried = len(losses) >= min(TRIAL_FOLDS, len(best_losses))
@@ -83,6 +87,13 @@ def cross_fit(
             best, best_losses = Winner(candidate.name, predictions, sum(losses)), np.array(losses)
     assert best is not None
     return best
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    import sklearn  # noqa: F401 - The controller finds only the libraries that are loaded.
+
+    return ThreadpoolController()
 
 
 class Memory:

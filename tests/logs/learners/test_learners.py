@@ -5,11 +5,13 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
+import threadpoolctl
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression
 
 import jaxoffpac as jo
 from benchmarks.logs_families import FAMILIES
+from jaxoffpac.logs.learners import folds
 from jaxoffpac.logs.structure import Decisions
 
 
@@ -154,3 +156,21 @@ def test_a_sharp_peak_at_a_continuous_action_widens_the_interval():
     )
     log = jo.read_log(frame, one_step=True, features="x", continuous_actions=True)
     assert holds(jo.evaluate(log, always=0).value, 0)
+
+
+@pytest.mark.parametrize(("fewest_threaded", "threads"), [(101, 1), (100, 2)])
+def test_a_small_sample_is_fitted_on_one_thread(monkeypatch, fewest_threaded, threads):
+    seen = set()
+
+    class Counting:
+        name = "counting"
+
+        def fit(self, sample):
+            seen.update(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+            return lambda inputs: np.zeros((len(inputs), 1))
+
+    monkeypatch.setattr(folds, "FEWEST_THREADED_ROWS", fewest_threaded)
+    sample = folds.Sample(np.zeros((100, 1)), np.zeros(100, int), np.zeros(100), 1)
+    with threadpoolctl.threadpool_limits(2):
+        folds.cross_fit([Counting()], sample, np.arange(100) % 2)
+    assert max(seen) == threads
