@@ -92,6 +92,7 @@ class StateNetwork(struct.PyTreeNode):
     body: nn.Module = struct.field(pytree_node=False)
     outputs: int = struct.field(pytree_node=False)
 
+    @jax.jit
     def init(self, key: Array) -> optax.Params:
         example = self.encode(jnp.zeros(self.scaling.centre.shape))
         body = self.body.init(key, example)
@@ -224,6 +225,7 @@ def observation_model(
     )
 
 
+@jax.jit
 def apply_rows(model: StateModel, params: optax.Params, observations: Array | np.ndarray) -> Array:
-    """(N, outputs), for observations (N, k)."""
+    """(N, outputs), for observations (N, k). Networks of one shape share its trace."""
     return jax.vmap(lambda row: model.apply(params, model.encode(row)))(observations)

@@ -67,14 +67,11 @@ class ObservedPolicy(struct.PyTreeNode):
 
     def outputs(self, params: optax.Params, observations: np.ndarray) -> Array:
         """(N, outputs): what `head` turns into actions, for observations (N, k)."""
-        return _apply_rows(self.model, params, self.scaling(observations))
+        return apply_rows(self.model, params, self.scaling(observations))
 
     def act(self, params: optax.Params, observations: np.ndarray) -> Array:
         """The likeliest discrete actions, or the median continuous ones."""
         return self.head.mode(self.outputs(params, observations))
-
-
-_apply_rows = jax.jit(apply_rows)
 
 
 @jit_with(RUN_ONCE)

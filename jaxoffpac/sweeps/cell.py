@@ -17,7 +17,6 @@ from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import loop, padding, rewards, upgrades
 from jaxoffpac.sweeps.axes import Case
 from jaxoffpac.sweeps.checkpoints import Checkpoints
-from jaxoffpac.sweeps.classes import DistinctJob
 from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
 from jaxoffpac.sweeps.design import Design
 from jaxoffpac.sweeps.exact import Exact
@@ -43,7 +42,7 @@ class Cell:
         source = case.algorithm.prepare(case.problem)
         _warn_if_prepared(case, source, design)
         exact = _exact(case.problem, case.evaluate)
-        job = DistinctJob.build(case.algorithm, source, tuple(filter(None, (exact, measure))))
+        job = Job(case.algorithm, source, tuple(filter(None, (exact, measure))))
         return cls(case, design, job, exact, measure)
 
     @cached_property

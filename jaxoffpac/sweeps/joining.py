@@ -9,9 +9,9 @@ import numpy as np
 from chex import ArrayTree
 
 from jaxoffpac.sweeps.axes import Axes
-from jaxoffpac.sweeps.classes import classes_in
 from jaxoffpac.sweeps.descriptions import Json
 from jaxoffpac.sweeps.labelling import Arrays, by_cell, labelled
+from jaxoffpac.sweeps.loop import classes_in
 from jaxoffpac.sweeps.result import SweepResult
 
 COMMON = "grid", "seeds"

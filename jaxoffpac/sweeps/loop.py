@@ -5,6 +5,7 @@ device takes its share in tiles: the runs of a tile together, one tile after ano
 tile is small enough to stay in cache for thousands of steps.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -53,6 +54,9 @@ class Job(struct.PyTreeNode):
     source: Any
     measures: tuple[Measure, ...]
     """They are pytrees."""
+    classes: tuple[type, ...] = struct.field(pytree_node=False, default=())
+    """JAX 0.10 takes dataclasses with like fields for one structure. Without these it would now
+    and then run one class's compiled program for another."""
 
     def traceable(self) -> Self:
         """This job with nothing but numbers as leaves, and with 1 and 1.0 as the same type."""
@@ -63,7 +67,7 @@ class Job(struct.PyTreeNode):
             whole = not hasattr(leaf, "dtype") and np.asarray(leaf).dtype.kind in "iuO"
             return np.asarray(leaf, float).item() if whole else leaf
 
-        return jax.tree.map(traceable, self)
+        return jax.tree.map(traceable, self).replace(classes=classes_in(self))
 
     def of(self, run: Run) -> Self:
         """This job as it was given, under one run's settings."""
@@ -76,9 +80,6 @@ class Job(struct.PyTreeNode):
         if "gamma" in settings:
             source = source.replace(gamma=settings.pop("gamma"))
         return job.replace(algorithm=job.algorithm.replace(**settings), source=source)
-
-    def step(self, state: ArrayTree, noise: Noise) -> tuple[ArrayTree, Info]:
-        return self.algorithm.step(state, noise, self.source)
 
 
 class Carry(NamedTuple):
@@ -111,16 +112,22 @@ class Layout(NamedTuple):
     """Whether a whole tile's evaluations fit in memory at once."""
 
 
+def classes_in(tree: object) -> tuple[type, ...]:
+    """Those of its nodes that are dataclasses, in order."""
+    found = []
+    jax.tree.leaves(tree, is_leaf=lambda node: bool(found.append(type(node))))
+    return tuple(filter(dataclasses.is_dataclass, found))
+
+
 def is_numeric(leaf: object) -> bool:
     return isinstance(leaf, int | float | complex | np.number | np.bool_ | np.ndarray | Array)
 
 
 def first_step(job: Job, run: Run) -> tuple[optax.Params, ArrayTree, Info, Record]:
     """All that one run computes, once: its first policy, a step's state and info, and a record."""
-    job = job.of(run)
-    state, noise = _beginning(job, run)
-    params, (stepped, info) = job.algorithm.output(state), job.step(state, noise)
-    return params, stepped, _single_numbers(info, run), _record(job, run, state)
+    own, (state, noise) = job.of(run), _beginning(job, run)
+    params, (stepped, info) = own.algorithm.output(state), _step(job, run, state, noise)
+    return params, stepped, info, _record(own, run, state)
 
 
 @jit_with(RUN_ONCE)
@@ -128,12 +135,11 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
     """Every run's state before its first step."""
 
     def start_one(job: Job, run: Run) -> Carry:
-        job = job.of(run)
         state, noise = _beginning(job, run)
-        stepped, info = jax.eval_shape(lambda *given: job.step(*given), state, noise)
+        stepped, info = _step.eval_shape(job, run, state, noise)
         # Matching the step's types now spares a second compilation later.
         state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
-        zeros = {name: jnp.zeros(()) for name in _single_numbers(info, run)}
+        zeros = {name: jnp.zeros(()) for name in info}
         return Carry(state, zeros, zeros)
 
     return _over_runs(layout.mesh, layout.tile, start_one, job, runs)
@@ -170,8 +176,17 @@ def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, C
 
 
 def _beginning(job: Job, run: Run) -> tuple[ArrayTree, Noise]:
+    job = job.of(run)
     state = job.algorithm.init(jax.random.key(run.seed), job.source)
     return state, noise_at(Clock.at(0), run.seed, job.algorithm.noise_size(job.source))
+
+
+@jax.jit
+def _step(job: Job, run: Run, state: ArrayTree, noise: Noise) -> tuple[ArrayTree, Info]:
+    """Jitted so that all the programs share one trace of it."""
+    job = job.of(run)
+    state, info = job.algorithm.step(state, noise, job.source)
+    return state, _single_numbers(info, run)
 
 
 def _record(job: Job, run: Run, state: ArrayTree) -> Record:
@@ -225,7 +240,7 @@ def _steps(job: Job, runs: Run, carry: Carry, blocks: Blocks) -> Carry:
         return noise_at(steps, run.seed, own.algorithm.noise_size(own.source))
 
     def step(run: Run, carry: Carry, noise: Noise) -> Carry:
-        state, info = job.of(run).step(carry.state, noise)
+        state, info = _step(job, run, carry.state, noise)
         # Kahan's summation keeps float32 from drifting.
         terms = {name: info[name] - carry.excess[name] for name in info}
         totals = jax.tree.map(jnp.add, carry.totals, terms)

@@ -47,6 +47,9 @@ class Exported:
         if code := getattr(function, "__code__", None):
             self.lines.append((code.co_filename, code.co_firstlineno))
 
+    def __get__(self, instance, owner):
+        return self if instance is None else functools.partial(self, instance)
+
     def __getattr__(self, name):
         Seen.lines.update(self.lines)
         return getattr(self.jitted, name)
