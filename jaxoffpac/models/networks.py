@@ -92,8 +92,11 @@ class StateNetwork(struct.PyTreeNode):
     body: nn.Module = struct.field(pytree_node=False)
     outputs: int = struct.field(pytree_node=False)
 
-    @jax.jit
     def init(self, key: Array) -> optax.Params:
+        return self._init(key)
+
+    @jax.jit
+    def _init(self, key: Array) -> optax.Params:
         example = self.encode(jnp.zeros(self.scaling.centre.shape))
         body = self.body.init(key, example)
         if others := sorted(set(body) - {"params"}):

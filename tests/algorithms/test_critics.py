@@ -68,6 +68,7 @@ def fixed_points(features, form):
 
 @pytest.mark.parametrize("solver", ["td", "gtd", "lstd"])
 @pytest.mark.parametrize(("linear", "form"), [(False, "log"), (True, "direct"), (True, "log")])
+@pytest.mark.exhaustive
 def test_forward_critics_reach_their_fixed_points(solver, linear, form):
     algorithm = jo.DROffPAC(mode="forward", solver=solver, form=form, critic_step=0.15)
     gradient, tables, _ = settle(algorithm, FEATURES if linear else None)

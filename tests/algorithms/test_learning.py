@@ -35,6 +35,7 @@ def test_four_poor_critics_are_not_trusted():
         jo.sweep(jo.DROffPAC(), jo.problems.grid("quadratic"), seeds=1, steps=1_000, evaluate=False)
 
 
+@pytest.mark.exhaustive
 def test_the_paper_preset_solves_baird():
     assert gap(jo.DROffPAC.paper(), jo.problems.baird(gamma=0.9)) < 0.02
 
@@ -48,6 +49,7 @@ def test_the_paper_preset_solves_baird():
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_defaults_carry_over(unseen):
     assert gap(jo.DROffPAC(), random_mdp(11, states=12, actions=3, **unseen)) < 0.03
 

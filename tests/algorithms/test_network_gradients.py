@@ -22,6 +22,7 @@ def test_the_closed_form_cost_is_that_of_simulated_episodes():
     assert closed == pytest.approx(simulated, rel=0.03)
 
 
+@pytest.mark.exhaustive
 def test_a_gaussian_policys_gradient_points_along_the_true_one():
     assert exact.linear_quadratic_cosine(seed=0, steps=1_500) > 0.98
 

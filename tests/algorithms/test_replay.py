@@ -107,6 +107,7 @@ def test_it_learns_the_detour_and_a_resumed_run_equals_an_unbroken_one(tmp_path)
 
 
 @pytest.mark.parametrize(("estimator", "actions"), [("II", 2), ("III", 2), ("I", (0, 1))])
+@pytest.mark.exhaustive
 def test_the_other_estimators_and_continuous_actions_learn_it_too(estimator, actions):
     # With the action as an input, Q has to be more than linear.
     algorithm = SMALL.replace(estimator=estimator, q=LINEAR if actions == 2 else jo.MLP((16,)))

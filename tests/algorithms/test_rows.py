@@ -31,6 +31,7 @@ def test_sgd_takes_the_same_steps():
         assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_adam_learns_as_quickly():
     uniform = jo.oracles.expected_return(GARNET, np.full(GARNET.shape, 1 / 3))
     lazy, dense = (trained(LAZY.replace(lazy_rows=x), 600)[0] - uniform for x in (True, False))

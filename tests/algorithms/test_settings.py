@@ -151,6 +151,7 @@ def test_a_schedule_sets_the_actors_step(kind):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.exhaustive
 def test_bfloat16_modules_are_cloned_and_trained_even_beside_float64():
     module = nn.Dense(2, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
     algorithm = jo.DROffPAC(policy=module, q=module, ratio=module, estimator="I", batch_size=8)

@@ -47,6 +47,7 @@ def compilations(home):
     return tuple(map(int, ended.stdout.split()[-2:]))
 
 
+@pytest.mark.exhaustive
 def test_a_second_run_compiles_only_what_a_kill_cut_short(home):
     assert min(compilations(home)) > 0
     (entry,) = home.glob(".cache/jaxoffpac/jit_start-*")

@@ -16,6 +16,7 @@ from jaxoffpac.manifests import files_in
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.exhaustive
 def test_no_arguments_solve_baird(tmp_path, monkeypatch):
     """In a process of its own, which compiles as a user's does."""
     monkeypatch.chdir(tmp_path)

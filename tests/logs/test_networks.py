@@ -96,6 +96,7 @@ def test_evaluate_warns_of_actions_that_the_log_lacks_and_of_unconverged_critics
     assert any("unconverged" in warning for warning in report.warnings)
 
 
+@pytest.mark.exhaustive
 def test_a_continuous_policy_is_learned_valued_saved_and_drives_gymnasium(steering, tmp_path):
     steering.save(tmp_path / "run")
     policy = jo.load_policy(tmp_path / "run")

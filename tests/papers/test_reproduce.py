@@ -13,6 +13,7 @@ import jaxoffpac as jo
 from jaxoffpac.cli import main
 from jaxoffpac.papers import Name, baselines, convergence, resampling
 from jaxoffpac.papers.two_timescale_rates import samples_needed
+from tests.tiers import tiers
 
 
 def check_double_robustness(found, data):
@@ -69,7 +70,7 @@ def check_two_timescale_exponents(found, data):
     }
 
 
-@pytest.mark.parametrize("name", typing.get_args(Name))
+@pytest.mark.parametrize("name", tiers(typing.get_args(Name), ["baselines", "convergence"]))
 def test_figure(name, tmp_path, capsys, monkeypatch):
     # Each of these would compile once more, and run no code that the others do not.
     monkeypatch.setattr(convergence, "BATCH_SIZES", (8, 32))

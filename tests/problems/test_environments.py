@@ -78,6 +78,7 @@ def test_a_bounded_gaussian_learns_to_track_its_target():
     assert last(result, "reward").min() > -0.15
 
 
+@pytest.mark.exhaustive
 def test_the_command_line_trains_on_gymnax(tmp_path):
     words = "train gymnax:CartPole-v1 --algorithm two-timescale --termination-penalty 1 --seeds 2"
     assert main([*words.split(), "--steps", "100000", "--out", str(tmp_path / "run")]) == 0

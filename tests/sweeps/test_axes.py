@@ -36,6 +36,7 @@ def result():
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.exhaustive
 def test_a_padded_cell_is_its_own_sweep(result, name):
     alone = jo.sweep(ALGORITHMS[name], PROBLEMS["sparse"], **OPTIONS)
     cell = {"algorithm": name, "problem": "sparse"}

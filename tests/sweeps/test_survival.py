@@ -60,6 +60,7 @@ def saved_steps(folder):
     return [int(path.name.rpartition("-")[2]) for path in snapshots.whole(folder)]
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_with_more_devices_carries_on_until_sigterm(checkpoint, tmp_path, straight):
     options = {"devices": 3, "checkpoint_every": 3600, "signal": ["SIGTERM", CHUNK, 1]}
     code, errors = finish(launch(checkpoint, tmp_path / "out.npy", **options))
@@ -230,6 +231,7 @@ def test_two_hosts_resume_and_agree_with_one_until_one_gets_sigterm(checkpoint, 
     assert saved_steps(checkpoint) == [500]
 
 
+@pytest.mark.exhaustive
 def test_a_sigterm_that_jax_took_before_the_sweep_stops_the_command_on_both_hosts(tmp_path):
     command = [*TRAIN, "--steps", str(10**12), "--record-every", str(10**11), "--distributed"]
     outs, options = [tmp_path / "out"] * 2, {"command": command}

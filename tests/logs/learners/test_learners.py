@@ -131,6 +131,7 @@ def test_a_learner_that_cannot_serve(learner, message):
         )
 
 
+@pytest.mark.exhaustive
 def test_a_small_study(monkeypatch):
     """One log of each family: `benchmarks/logs_study.py` has hundreds."""
     monkeypatch.setattr("benchmarks.logs_families.TRUTH_EPISODES", 20_000)
