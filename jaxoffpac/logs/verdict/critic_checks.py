@@ -47,7 +47,7 @@ def critic_warnings(
         _divergence(decisions, critics, value, three),
         _history(decisions, critics),
         _drift(decisions, critics),
-        shared_misfit(decisions, critics, value),
+        shared_misfit(decisions, choices, critics, value),
         _weights(decisions, choices),
     )
     return [warning for check in checks for warning in check]

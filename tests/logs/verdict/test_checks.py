@@ -203,14 +203,24 @@ def test_a_log_that_mixes_two_logging_policies_is_sound():
     assert report.value.low < 0.7 / (1 - 0.9 * 0.7) < report.value.high
 
 
-@pytest.mark.parametrize(("logger", "rewards"), [(1, 1), (1, 0), (0, 1)])
-def test_a_pattern_misleads_only_if_both_models_miss_it(logger, rewards):
+def patterned(logger, rewards):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(2_000, 2)), columns=["x", "y"])
     pattern = np.sign(frame.x * frame.y)
     frame["action"] = 1 * (rng.random(2_000) < 0.5 + 0.25 * logger * pattern)
     frame["reward"] = rewards * pattern + rng.normal(size=2_000)
-    log = jo.read_log(frame, one_step=True, features=["x", "y"])
-    report = jo.evaluate(log, always=1, learner="linear")
+    return jo.read_log(frame, one_step=True, features=["x", "y"])
+
+
+@pytest.mark.parametrize(("logger", "rewards"), [(1, 1), (1, 0), (0, 1)])
+def test_a_pattern_misleads_only_if_both_models_miss_it(logger, rewards):
+    report = jo.evaluate(patterned(logger, rewards), always=1, learner="linear")
     assert report.trusted == (report.gain.low < 0 < report.gain.high) == (not (logger and rewards))
     assert ("'x' and 'y' together" in " ".join(report.warnings)) != report.trusted
+
+
+def test_a_missed_pattern_is_harmless_where_the_actions_biases_cancel():
+    log = patterned(1, 1)
+    report = jo.evaluate(log, lambda rows: np.full((len(rows), 2), 0.5), learner="linear")
+    assert report.trusted
+    assert report.value.low < 0 < report.value.high
