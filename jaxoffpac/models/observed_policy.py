@@ -1,6 +1,5 @@
 """A policy on real-valued observations, and its fit to logged behaviour."""
 
-import functools
 from typing import Protocol, Self
 
 import jax
@@ -9,7 +8,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxoffpac.backend.fusion import RUN_ONCE, jit_with
+from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_ONCE, jit_with
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.models.heads import Head
 from jaxoffpac.models.networks import (
@@ -60,7 +59,7 @@ class ObservedPolicy(struct.PyTreeNode):
         checked = rows[: int(np.clip(CHECKED_SHARE * len(rows), 1, MOST_CHECKED))]
         fitted = rows[min(len(checked), len(rows) - 1) :]
         arrays = self.scaling(data.observations), data.states, data.actions, fitted, checked
-        return self.replace(initial=_clone(self, data.batch_size, *arrays))
+        return self.replace(initial=_clone(data.batch_size, self, *arrays))
 
     def init(self, key: Array) -> optax.Params:
         return self.initial
@@ -79,10 +78,10 @@ def _initial(seed: int, model: ObservationModel) -> optax.Params:
     return model.init(jax.random.key(seed))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with(COMPILE_FAST)
 def _clone(
-    policy: ObservedPolicy,
     batch_size: int,
+    policy: ObservedPolicy,
     observations: Array,
     states: Array,
     actions: Array,
