@@ -1,7 +1,7 @@
-"""Hints that change how XLA compiles a program for a CPU, and never what it computes.
+"""Hints that change how XLA compiles a program, and never what it computes.
 
-Left alone, XLA repeats a computation inside every consumer, one scalar at a time if the consumer
-is a gather or a reshape. Accelerators get no hints, since each would cost a kernel launch.
+Left alone, XLA repeats a computation inside every consumer, on a CPU one scalar at a time if that
+is a gather or a reshape. Accelerators get few hints, since most would cost a kernel launch.
 """
 
 import functools
@@ -59,3 +59,8 @@ def jit_with(
 def stored(arrays: T) -> T:
     """`arrays`, computed once and written to memory."""
     return jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def stored_on_accelerators(arrays: T) -> T:
+    """What `stored` is to a CPU. It pays where consumers would otherwise copy the inputs."""
+    return jax.lax.platform_dependent(arrays, cpu=lambda x: x, default=jax.lax.optimization_barrier)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxoffpac.algorithms.base import Algorithm, Info, is_traced, number, static, step_or_schedule
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Values
 from jaxoffpac.algorithms.two_timescale.source import Source
-from jaxoffpac.backend.fusion import stored
+from jaxoffpac.backend.fusion import stored, stored_on_accelerators
 from jaxoffpac.backend.linalg import project
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
@@ -149,7 +149,7 @@ class TwoTimescale(Algorithm):
         values = Values(*(critic.apply(omega, each)[0] for each in (here, there, following)))
         delta, excess = source.objective.errors(move, eta, values, source)
         # Otherwise one update would read the other's table late, and force a copy of it.
-        delta, score, excess = stored((delta, score, excess))
+        delta, score, excess = stored((stored_on_accelerators(delta), score, excess))
         seen = here, action, move.reward, there, move.ended, delta, excess, view, score
         return Transition(*seen, move.position, following, weight)
 
