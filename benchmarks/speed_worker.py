@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 import jaxoffpac as jo
 
-SECONDS, ROUNDS, SHORT = 0.12, 5, 4
+SECONDS, ROUNDS, SHORT = 0.5, 5, 4
 # Each implementation also trains for this long, with these seeds, to show what it learns.
 LEARNING_SEEDS = 32
 LEARNING_STEPS = {"two_timescale": 20_000, "dr_offpac": 1_000, "four_critics": 1_000}
