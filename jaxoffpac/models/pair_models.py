@@ -185,7 +185,7 @@ class Network(struct.PyTreeNode):
         def table(inputs: Array | np.ndarray) -> Array:
             outputs = apply_rows(self.model, params, inputs.reshape(-1, inputs.shape[-1]))
             if self.outputs > 1:
-                outputs = outputs[:, :1] + ACTION_SHARE * outputs[:, 1:]
+                outputs = stored(outputs[:, :1] + ACTION_SHARE * outputs[:, 1:])
             return outputs.reshape(len(inputs), -1)
 
         rows = rows or self.states
