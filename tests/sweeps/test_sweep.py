@@ -90,8 +90,9 @@ def test_new_seeds_settings_and_data_do_not_compile_again(caplog, monkeypatch):
         )
         jax.jit(lambda x: x)(0)
     assert re.findall(r"Compiling (\S+)", caplog.text) == ["jit(<lambda>)"]
+    unseen_shape = jo.problems.garnet(41, 5)  # Traces outlive a test, so no other may use it.
     with pytest.raises(AssertionError, match="traced > 0 times"):
-        jo.sweep(jo.TwoTimescale(), other, seeds=3, steps=80)
+        jo.sweep(jo.TwoTimescale(), unseen_shape, seeds=3, steps=80)
 
 
 class Count(NamedTuple):
