@@ -25,6 +25,11 @@ class Choices:
     """Whether the policy may depend on columns that the user did not name."""
 
     @property
+    def unspent(self) -> np.ndarray:
+        """(K,): the share that each row of `table` leaves to the logging policy."""
+        return np.maximum(1 - self.table.sum(1), 0)
+
+    @property
     def is_shown(self) -> bool:
         """Whether its critics see its choices: whatever swayed it may have swayed the log too."""
         return self.looks_further and bool(np.ptp(self.index))

@@ -57,7 +57,7 @@ class Regressions:
         rows, actions = np.arange(len(decisions)), decisions.actions
         behaviour = self._behaviour(decisions, inputs.table)
         given = choices.table[choices.index]
-        missing = np.maximum(1 - given.sum(1), 0)
+        missing = choices.unspent[choices.index]
         probs = given + missing[:, None] * behaviour
         chances = decisions.propensities
         ratios = probs[rows, actions] / (behaviour[rows, actions] if chances is None else chances)

@@ -75,7 +75,7 @@ def _weighted_returns(
 ) -> np.ndarray:
     """(N,): each row's reward and its episode's later ones, weighted towards the policy."""
     log, index = decisions.log, choices.index[: len(decisions)]
-    missing = np.maximum(1 - choices.table.sum(1), 0)[index]
+    missing = choices.unspent[index]
     ratios = (choices.table[index, decisions.actions] + missing * modelled) / chances
     returns, steps = log.rewards.astype(float), step_numbers(log)
     for step in range(steps.max(), 0, -1):

@@ -76,7 +76,7 @@ def _states(log: Log) -> tuple[list[str], np.ndarray]:
 def _actions(log: Log, choices: Choices) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
     """The actions' names, each row's logged one, and the policy's table of chances."""
     if texts := log.schema.actions.texts:
-        table = np.column_stack([choices.table, np.maximum(1 - choices.table.sum(1), 0)])
+        table = np.column_stack([choices.table, choices.unspent])
         yield [*(text for (text,) in texts), "(not in the log)"], log.actions, table
         return
     for name, logged, own in zip(

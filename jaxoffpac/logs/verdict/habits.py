@@ -36,7 +36,7 @@ def habits_of(log: Log, choices: Choices) -> Habits:
     index = choices.index[: len(log)]
     if not log.schema.actions.texts:
         return Quantities(log.schema.actions.columns, choices.table[index], log.actions)
-    table = np.column_stack([choices.table, np.maximum(1 - choices.table.sum(1), 0)])
+    table = np.column_stack([choices.table, choices.unspent])
     names = [*(text for (text,) in log.schema.actions.texts), UNLOGGED]
     column = ", ".join(log.reading["columns"].get("action", log.schema.actions.columns))
     return Labelled(column, names, table, index, log.actions)

@@ -28,8 +28,8 @@ def shared_misfit(
     rows = np.arange(0, len(log), -(-len(log) // MOST_ROWS))
     groupings, behaviour = list(_groupings(log, rows)), known.behaviour[known.rows[rows]]
     surprises = [(log.actions[rows] == a) - behaviour[:, a] for a in commonest(log.actions)]
-    probs = choices.table[choices.index[rows]]
-    probs = probs + (1 - probs.sum(1, keepdims=True)) * behaviour
+    index = choices.index[rows]
+    probs = choices.table[index] + choices.unspent[index, None] * behaviour
     for name, groups in groupings:
         if (
             dependence(critics.errors[rows], groups).chance * len(groupings) < CHANCE
