@@ -13,6 +13,7 @@ import jaxoffpac as jo
 HALFWAY, STEPS = 10, 20
 ROLES = "q", "ratio", "grad_q", "grad_ratio"
 SMALL = jo.MLP((4,))
+CURVES = "episode_ends", "estimate", "gap", "reward", "squared_gradient", "value"
 
 
 def tables():
@@ -92,6 +93,23 @@ RUNS = {
         jo.Environment(reset, step, 2),
     ),
     "decoupled": lambda: (jo.Decoupled(), tables()),
+    # The rest are newer than 6f07f2b.
+    "dr-lazy-rows": lambda: (jo.DROffPAC(batch_size=2), jo.problems.garnet(100, 2, 2)),
+    "dr-online": lambda: (jo.DROffPAC(), jo.Environment(reset, step, 2)),
+    "dr-online-continuous": lambda: (
+        jo.DROffPAC(buffer_size=15),
+        jo.Environment(reset, step, (0, 1)),
+    ),
+    "dr-online-paper": lambda: (jo.DROffPAC.paper(buffer_size=15), jo.Environment(reset, step, 2)),
+    "dr-gymnax": lambda: (jo.DROffPAC(), jo.Environment.from_gymnax("CartPole-v1")),
+    "two-timescale-gymnax": lambda: (jo.TwoTimescale(), jo.Environment.from_gymnax("Acrobot-v1")),
+    "start-state": lambda: (jo.TwoTimescale(objective="start-state"), tables()),
+    "start-state-environment": lambda: (
+        jo.TwoTimescale(objective="start-state"),
+        jo.Environment(reset, step, (0, 1)),
+    ),
+    "reinforce": lambda: (jo.Reinforce(), tables()),
+    "cells": lambda: ({"DR": dr(), "AC-DC": dr(estimator="I")}, [tables(), jo.problems.aliased()]),
 }
 
 
@@ -101,8 +119,8 @@ def run(name, steps=STEPS, checkpoint=None):
 
 
 def outcome(result):
-    """A run's curves and final parameters, as one vector."""
-    curves = [result.curves[name].values for name in sorted(result.curves)]
+    """A run's curves and final parameters, as one vector. Later curves are left out."""
+    curves = [result.curves[name].values for name in CURVES if name in result.curves]
     return np.concatenate([np.ravel(part) for part in (*curves, *jax.tree.leaves(result.params))])
 
 
@@ -121,3 +139,6 @@ POLICIES = {
     "network": {"features": "age", "action": "offer"},
     "continuous": {"features": "age", "action": "dose", "continuous_actions": True},
 }
+# How the log is read, and what `improve` is asked for.
+ONE_STEP = {"features": ["age", "band"], "action": "offer", "one_step": True}
+DESIGNS = {"rules": {"rules": 2}, "budget": {"max_share": {"call": 0.2}, "hidden": ()}}

@@ -1,6 +1,6 @@
 """Store what a release writes and offers, for every later one to be tested against.
 
-Run it with that release installed: `python -m tests.release.freeze FOLDER`.
+Run it with that release installed from a checkout: `python -m tests.release.freeze FOLDER`.
 """
 
 import json
@@ -20,11 +20,15 @@ def returned(files):
     log = jo.read_log(cases.decisions(), **cases.POLICIES["table"])
     table = jo.load_policy(files / "table")
     report = jo.evaluate(log, table, gamma=0.9)
+    comparison = jo.compare(log, always=["call", "wait"], gamma=0.9)
     return {
         "log": log,
         "report": report,
+        "comparison": comparison,
+        "difference": comparison.difference("call", "wait"),
         "table policy": table,
         "network policy": jo.load_policy(files / "network"),
+        "rules": jo.load_policy(files / "rules"),
     }
 
 
@@ -42,6 +46,14 @@ def write_files(files):
         report = jo.improve(log, gamma=0.9, steps=200, hidden=(4,))
         report.save(files / name)
         expected[name] = report.policy.predict(cases.decisions()).iloc[:, -1].to_numpy()
+    cases.run("cells").save(files / "cells")
+    log = jo.read_log(cases.decisions().drop(columns="episode"), **cases.ONE_STEP)
+    for name, design in cases.DESIGNS.items():
+        report = jo.improve(log, holdout=0.3, **design)
+        report.save(files / name)
+        expected[name] = report.policy.predict(cases.decisions()).iloc[:, -1].to_numpy()
+    jo.evaluate(log, always="call").save(files / "evaluation")
+    jo.compare(log, always=["call", "wait"]).save(files / "comparison")
     np.savez(files / "expected.npz", **expected)
 
 
@@ -50,8 +62,10 @@ if __name__ == "__main__":
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         write_files(Path(scratch))
-        offered = {"names": interface.names(returned(Path(scratch))), "flags": interface.flags()}
+        names = interface.names(returned(Path(scratch)))
         shutil.make_archive(str(folder / "files"), "zip", scratch)
+    shown = interface.documented(names, Path(jo.__file__).parents[1])
+    offered = {"names": shown, "flags": interface.flags()}
     lines = {
         part: ",\n".join(f"    {json.dumps(name)}: {json.dumps(v)}" for name, v in found.items())
         for part, found in offered.items()

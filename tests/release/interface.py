@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import inspect
 import io
+import json
 import re
 
 import jaxoffpac as jo
 from jaxoffpac.cli import COMMANDS, main
 
-ALGORITHMS = "dr-offpac", "ac-dc", "paper", "off-pac", "ace", "two-timescale", "decoupled"
+ALGORITHMS = "dr-offpac ac-dc paper off-pac ace two-timescale decoupled reinforce"
 
 
 def names(returned):
@@ -32,9 +33,23 @@ def names(returned):
     return found
 
 
+def documented(names, checkout):
+    """Those of `names` whose every part stands in the code of a checkout's manual or notebooks."""
+    pages = checkout / "README.md", *checkout.glob("docs/*.md")
+    texts = [page.read_text(encoding="utf-8") for page in pages]
+    for path in checkout.glob("notebooks/*.ipynb"):
+        for cell in json.loads(path.read_bytes())["cells"]:
+            fence = "```" * (cell["cell_type"] == "code")
+            texts.append(fence + "".join(cell["source"]) + fence)
+    code = (span for text in texts for span in re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = set(re.findall(r"\w+", " ".join(code)))
+    return {name: each for name, each in names.items() if words.issuperset(name.split(".")[1:])}
+
+
 def flags():
     """Each command's flags."""
-    commands = [[name] for name in COMMANDS] + [["train", "--algorithm", a] for a in ALGORITHMS]
+    commands = [[name] for name in COMMANDS]
+    commands += [["train", "--algorithm", name] for name in ALGORITHMS.split()]
     found = {}
     for command in commands:
         with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
