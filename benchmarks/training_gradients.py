@@ -18,6 +18,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import jaxoffpac as jo
+from jaxoffpac.backend.host import enable_x64
 
 STEPS = 40
 # Rounding spoils a short difference, and a draw that changes spoils a long one. The better counts.
@@ -146,7 +147,7 @@ def trained(name: str, steps: int) -> tuple[Callable, dict[str, float]]:
 
 def errors(name: str, steps: int = STEPS) -> dict[str, float]:
     """For each input, the gradient's error in float64, over a central difference plus 1e-4."""
-    with jax.enable_x64():
+    with enable_x64():
         outcome, origin = trained(name, steps)
 
         def error(each: str, slope: float, shift: float) -> float:

@@ -27,6 +27,7 @@ from jaxoffpac.problems.transitions import Transitions
 from jaxoffpac.sweeps import Interrupted, sweep, use_all_cores, use_deterministic_ops
 from jaxoffpac.sweeps.accelerator import check_accelerator
 from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.train import train
 
 __all__ = [
     "ACE",
@@ -62,6 +63,7 @@ __all__ = [
     "read_log",
     "static",
     "sweep",
+    "train",
     "use_all_cores",
     "use_deterministic_ops",
 ]

@@ -8,13 +8,15 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxoffpac.backend import fusion
+from jaxoffpac.backend import fusion, host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-# XLA's older code generator, on one thread, takes half as long. Set XLA_FLAGS to do without.
-QUICK_XLA = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# XLA takes half as long on one thread, and with the older code generator that JAX 0.11 dropped.
+# Set XLA_FLAGS to do without.
+QUICK_XLA = "--xla_cpu_parallel_codegen_split_count=1"
+QUICK_XLA += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 # These start first, so that the workers finish together.
 LONGEST = "test_docs", "test_reproduce", "test_release", "test_notebooks", "test_sweep"
 
@@ -50,5 +52,5 @@ def quick_compilation(request):
 
 @pytest.fixture
 def float64():
-    with jax.enable_x64():
+    with host.enable_x64():
         yield

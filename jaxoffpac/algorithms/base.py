@@ -84,10 +84,6 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """The next state, and numbers whose means a sweep records."""
         raise NotImplementedError
 
-    def steps_in_lanes(self, source: Source) -> bool:
-        """Has no effect: the backend lays out the runs of any step. It remains for old callers."""
-        return False
-
     def output(self, state: Any) -> optax.Params:
         """The parameters of the policy that the run returns if it stops now."""
         return state.params
@@ -123,20 +119,17 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """Refuse a setting that is out of range."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if (value is None and field.default is None) or is_traced(value):
-                continue
             if "schedule" in field.metadata and callable(value):
                 value = _first_value(field.name, value)
+            if (value is None and field.default is None) or is_traced(value):
+                continue
             if expected := _expectation_missed(field, value):
                 raise InputError(f"{field.name} is {value!r}; expected {expected}.")
 
 
 def is_traced(value: object) -> bool:
     """Whether `value` is being differentiated or compiled, and so cannot be checked."""
-    match value:
-        case Tracer():
-            return True
-    return False
+    return isinstance(value, Tracer)
 
 
 def _first_value(name: str, schedule: Callable) -> Array:

@@ -4,8 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import jax
+import jax.experimental
 
 from jaxoffpac.errors import InputError
+
+# JAX 0.8 moved it out of `jax.experimental`.
+enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 @contextlib.contextmanager
@@ -18,5 +22,5 @@ def float64_on_host() -> Iterator[None]:
             "This is solved in float64 on the CPU, which JAX was told not to use. Add cpu to "
             "JAX_PLATFORMS, as in JAX_PLATFORMS=tpu,cpu."
         ) from error
-    with jax.enable_x64(), jax.default_device(cpu):
+    with enable_x64(), jax.default_device(cpu):
         yield

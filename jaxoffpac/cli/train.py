@@ -19,6 +19,7 @@ from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
+from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
@@ -93,6 +94,8 @@ class Sweep:
     """Seconds between checkpoints."""
     memory: float | None = None
     """Gigabytes to use per device. Default: 60% of what is free."""
+    loop: Loop = "auto"
+    """What takes the steps: native machine code on a CPU, or XLA. Default: native if it can."""
     distributed: bool = False
     """Join the other hosts of a Slurm job or a TPU pod."""
     deterministic: bool = False
@@ -179,6 +182,7 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
             checkpoint=checkpoint,
             checkpoint_every=options.checkpoint_every,
             memory=options.memory,
+            loop=options.loop,
         )
     except Interrupted as stop:
         if stop.result is not None:
@@ -192,7 +196,8 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
         if options.checkpoint is None:
             folders.remove_output(checkpoint / SO_FAR)
             checkpoints.remove(checkpoint)
-        print(f"{result}\nSaved in {out}: summary.csv, curves.png and the policies")
+        print(f"{result}\nThe loop was {result.loop}.")
+        print(f"Saved in {out}: summary.csv, curves.png and the policies")
         if options.curve or options.centre != "mean" or options.pool or baseline:
             _print_summary(result, options, baseline)
 

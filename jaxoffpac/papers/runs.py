@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
 
 def log_steps(steps: int, first: int = 50) -> np.ndarray:
-    """Records that are evenly spaced in the logarithm, and whole blocks of the loop apart."""
+    """Records that are evenly spaced in the logarithm, at multiples of `first`."""
     records = round(RECORDS_PER_DECADE * math.log10(steps / first)) + 1
     return first * np.unique(np.geomspace(1, steps // first, records).round()).astype(int)
 

@@ -128,16 +128,16 @@ def _problems(given: object, algorithms: list[Algorithm]) -> dict[Label, object]
     # A user's own `prepare` may take a tuple, or a list or dict of other things, as its problem.
     own = all(map(has_own_prepare, algorithms))
     match given:
-        case Mapping() if not own or (given and all(map(_is_problem, given.values()))):
+        case Mapping() if not own or (given and all(map(is_problem, given.values()))):
             return _named("problem", given)
-        case list() if not own or (given and all(map(_is_problem, given))):
+        case list() if not own or (given and all(map(is_problem, given))):
             return _named("problem", dict(enumerate(given)))
         case tuple() | Iterator() | ValuesView() if not own:
             return _named("problem", dict(enumerate(itertools.islice(given, MAX_CELLS + 1))))
     return {}
 
 
-def _is_problem(thing: object) -> bool:
+def is_problem(thing: object) -> bool:
     match thing:
         case FiniteMDP() | Transitions() | Experience() | Environment():
             return True

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import loop, padding, rewards, upgrades
@@ -77,13 +78,14 @@ class Cell:
         job = padding.padded(self.job, like)
         return dataclasses.replace(self, job=job, exact=self.exact and job.measures[0])
 
-    def plan(self, memory: float | None) -> Plan:
-        design, measure_bytes = self.design, self.exact.scratch_bytes if self.exact else 0
-        return make_plan(
-            self.job, design.size, design.schedule, measure_bytes, memory, self.group_size
-        )
+    def plan(self, chosen: Loop, memory: float | None) -> Plan:
+        measure_bytes = self.exact.scratch_bytes if self.exact else 0
+        plan = make_plan(self.job, self.design.size, measure_bytes, chosen, memory, self.group_size)
+        if chosen == "native":
+            loop.check_loop(plan.layout, self.job, self.design.runs(np.array(0)))
+        return plan
 
-    def result(self, outcomes: list[Outcome]) -> SweepResult:
+    def result(self, outcomes: list[Outcome], ran_on: str) -> SweepResult:
         job, design, exact, optimal = self.job, self.design, self.exact, None
         if exact:
             shape = [len(values) if name == "gamma" else 1 for name, values in design.grid.items()]
@@ -91,7 +93,8 @@ class Cell:
             optimal = exact.optimal(job.algorithm, np.reshape(gammas, shape))
         axes = {**design.grid, "seed": design.seeds}
         outcomes = list(map(self._with_warnings, outcomes))
-        return SweepResult.assemble(outcomes, axes, design.schedule, optimal, self.description)
+        description = self.description | {"loop": ran_on}
+        return SweepResult.assemble(outcomes, axes, design.schedule, optimal, description)
 
     def _with_warnings(self, outcome: Outcome) -> Outcome:
         means = outcome.curves.get("reward")

@@ -20,6 +20,7 @@ DEFAULT_RECORDS = 40
 MAX_RECORDS = 100_000
 MAX_RUNS = 2**24
 MAX_STEPS = 2**53
+TRACED = "A sweep cannot run under jax.grad, jit or vmap. Use jo.train, which is pure."
 
 T = TypeVar("T")
 
@@ -43,11 +44,8 @@ class Design:
         cells: int,
     ) -> Self:
         """The design of one of a sweep's `cells`, whose `grid` holds only numbers."""
-        if any(map(is_traced, jax.tree.leaves((algorithm, problem)))):
-            raise InputError(
-                "A sweep cannot run under jax.grad, jit or vmap. Scan the algorithm's own init and "
-                "step instead, which are pure."
-            )
+        if any(map(is_traced, jax.tree.leaves((algorithm, problem, seeds, dict(grid), steps)))):
+            raise InputError(TRACED)
         axes = {name: _axis(algorithm, problem, name, values) for name, values in grid.items()}
         steps = algorithm.default_steps if steps is None else steps
         design = cls(_seeds(seeds), axes, _schedule(steps, record_every))
@@ -81,7 +79,7 @@ def reusable(values: T) -> T | list[int]:
     return values
 
 
-def _whole(name: str, value: float, high: int) -> int:
+def whole(name: str, value: float, high: int) -> int:
     with suppress(TypeError, ValueError):
         if 1 <= value <= high and value % 1 == 0:
             return int(value)
@@ -90,7 +88,7 @@ def _whole(name: str, value: float, high: int) -> int:
 
 def _seeds(seeds: int | Iterable[int]) -> np.ndarray:
     if not isinstance(seeds, Iterable):
-        return np.arange(_whole("seeds", seeds, MAX_RUNS), dtype=np.int32)
+        return np.arange(whole("seeds", seeds, MAX_RUNS), dtype=np.int32)
     listed = checks.indices("seeds", list(itertools.islice(seeds, MAX_RUNS + 1)), "N", None)
     if len(np.unique(listed)) < len(listed):
         raise InputError("seeds lists a seed twice, which would make the intervals too narrow.")
@@ -114,12 +112,12 @@ def _axis(algorithm: Algorithm, problem: object, name: str, values: object) -> n
 
 
 def _schedule(steps: int, record_every: int | Iterable[int] | None) -> list[int]:
-    steps = _whole("steps", steps, MAX_STEPS)
+    steps = whole("steps", steps, MAX_STEPS)
     if isinstance(record_every, Iterable):
-        return sorted({steps, *(_whole("a recorded step", step, steps) for step in record_every)})
+        return sorted({steps, *(whole("a recorded step", step, steps) for step in record_every)})
     if record_every is None:
         record_every = -(-steps // DEFAULT_RECORDS)
-    every = _whole("record_every", record_every, MAX_STEPS)
+    every = whole("record_every", record_every, MAX_STEPS)
     if steps // every > MAX_RECORDS:
         raise InputError(f"record_every={every} is past the limit of {MAX_RECORDS:,} records.")
     return [*range(every, steps, every), steps]

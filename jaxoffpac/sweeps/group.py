@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxoffpac.backend.loops import Span
 from jaxoffpac.backend.noise import Clock
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import devices, loop
@@ -19,7 +20,7 @@ from jaxoffpac.sweeps.snapshots import Snapshot
 CHUNK_SECONDS = 0.5
 # Every chunk copies the states, which a CPU does slowly. Replay buffers need longer to hide that.
 CPU_BYTES_PER_CHUNK_SECOND, MAX_CHUNK_SECONDS = 2e7, 8.0
-MAX_CHUNK_STEPS = 2**30
+FIRST_CHUNK_STEPS, MAX_CHUNK_STEPS = 16, 2**30
 
 
 class Group:
@@ -27,12 +28,13 @@ class Group:
         self.job, self.plan, self.schedule, self.size = job, plan, schedule, len(runs.seed)
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
-        self.step, self._steps = 0, plan.layout.block
+        self.step, self._steps = 0, FIRST_CHUNK_STEPS
         with ThreadPoolExecutor(1) as pool:
             # An empty chunk compiles the loop, on another core, while the first record compiles.
-            if jax.process_count() == 1:
-                pool.submit(self._chunk, plan.layout, 0)
+            compiled = pool.submit(self._chunk, 0) if jax.process_count() == 1 else None
             self._latest, _ = self._record()
+        self.loop = str((compiled.result() if compiled else self._chunk(0))[1].value)
+        """Which loop takes the steps, and why."""
         self.initial, self.diverged = self._measured(self._latest)
         self.curves = {
             name: np.full((self.size, len(schedule), *total.shape[1:]), np.nan, total.dtype)
@@ -49,25 +51,21 @@ class Group:
 
     def advance(self) -> None:
         """Run one chunk, which ends at the next record if not before."""
-        layout, index = self.plan.layout, self.recorded
-        if (left := self.schedule[index] - self.step) < layout.block:
-            layout = layout._replace(block=1)
-        blocks = min(self._steps // layout.block or 1, left // layout.block)
-        began = time.perf_counter()
-        self.carry = jax.block_until_ready(self._chunk(layout, blocks))
+        index = self.recorded
+        steps, began = min(self._steps, self.schedule[index] - self.step), time.perf_counter()
+        self.carry, _ = jax.block_until_ready(self._chunk(steps))
         (seconds,) = devices.agree(time.perf_counter() - began)
-        self.step, self._latest = self.step + blocks * layout.block, None
-        if layout == self.plan.layout:
-            fitting = blocks * layout.block * self._chunk_seconds() / max(seconds, 1e-6)
-            self._steps = int(min(fitting, MAX_CHUNK_STEPS))
+        self.step, self._latest = self.step + steps, None
+        fitting = steps * self._chunk_seconds() / max(seconds, 1e-6)
+        self._steps = int(np.clip(fitting, 1, MAX_CHUNK_STEPS))
         if self.step == self.schedule[index]:
             steps = self.step - (self.schedule[index - 1] if index else 0)
-            totals = devices.fetch(self.carry.totals, self.size)
+            means = devices.fetch(self.carry._replace(state=None), self.size).means(steps)
             self._latest, self.carry = self._record()
             measures, diverged = self._measured(self._latest)
             self.diverged |= diverged
             for name, curve in self.curves.items():
-                curve[:, index] = measures[name] if name in measures else totals[name] / steps
+                curve[:, index] = measures[name] if name in measures else means[name]
 
     def outcome(self, with_state: bool) -> Outcome:
         record = self._latest or self._record()[0]
@@ -108,9 +106,9 @@ class Group:
             if (saved := snapshot.get(f"curve-{name}")) is not None:
                 curve[:, : saved.shape[1]] = saved
 
-    def _chunk(self, layout: loop.Layout, blocks: int) -> loop.Carry:
-        arguments = self.carry, Clock.at(self.step), np.int32(blocks)
-        return loop.advance(layout, self.job, self.runs, *arguments)
+    def _chunk(self, steps: int) -> tuple[loop.Carry, loop.Fixed]:
+        span = Span(Clock.at(self.step), np.int32(steps))
+        return loop.advance(self.plan.layout, self.job, self.runs, self.carry, span)
 
     def _chunk_seconds(self) -> float:
         mesh = self.plan.layout.mesh

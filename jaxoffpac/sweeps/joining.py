@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 
-from jaxoffpac.sweeps.axes import Axes
+from jaxoffpac.sweeps.axes import Axes, located
 from jaxoffpac.sweeps.descriptions import Json
 from jaxoffpac.sweeps.labelling import Arrays, by_cell, labelled
 from jaxoffpac.sweeps.loop import classes_in
@@ -51,6 +51,7 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
     description = _shared([each.description for each in results]) | {
         "grid": [[name, labels[name]] for name in axes.order],
         "cell_axes": list(axes.labels),
+        "loop": _loops(axes, results),
         "params_by_cell": not _alike(params),
     }
     arrays = labelled(
@@ -64,6 +65,16 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
     )
     state = None if any(state is None for state in states) else trees(states)
     return SweepResult(**arrays, params=trees(params), description=description, state=state)
+
+
+def _loops(axes: Axes, results: Sequence[SweepResult]) -> str:
+    """Each sentence about a loop once, with the first cell that it is about if they differ."""
+    places = {}
+    for case, result in zip(axes.cases, results, strict=False):
+        places.setdefault(result.loop, located(case.labels).removeprefix("At ").removesuffix(": "))
+    if len(places) == 1:
+        return results[0].loop
+    return "; ".join(f"{text} (as at {places[text]})" for text in sorted(places, reverse=True))
 
 
 def _alike(trees: list[ArrayTree]) -> bool:

@@ -6,6 +6,8 @@ tile is small enough to stay in cache for thousands of steps.
 """
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -21,9 +23,8 @@ from jax.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm, Info
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
+from jaxoffpac.backend.loops import Loop, Span, scan_runs
 from jaxoffpac.backend.noise import Clock, Noise, noise_at
-from jaxoffpac.backend.scans import scan_runs
-from jaxoffpac.backend.stages import Blocks
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.policies import Softmax
 
@@ -37,7 +38,7 @@ Measure = Callable[..., Info]
 class Run(NamedTuple):
     """What sets a run apart. Stacked, it describes many."""
 
-    seed: np.ndarray
+    seed: np.ndarray | Array
     settings: dict[str, np.ndarray]
 
 
@@ -91,6 +92,14 @@ class Carry(NamedTuple):
     excess: Info
     """What rounding has added to each sum."""
 
+    def means(self, steps: ArrayLike) -> Info:
+        """One point of each curve, after `steps` steps since the last record."""
+        return {name: total / steps for name, total in self.totals.items()}
+
+    def emptied(self) -> "Carry":
+        zeros = jax.tree.map(jnp.zeros_like, self.totals)
+        return Carry(self.state, zeros, zeros)
+
 
 class Record(NamedTuple):
     measures: Info
@@ -106,8 +115,7 @@ class Layout(NamedTuple):
     mesh: Mesh
     tile: int
     """Runs that step together."""
-    block: int
-    """Steps that one scan takes, and whose noise may be drawn together."""
+    loop: Loop
     measure_together: bool
     """Whether a whole tile's evaluations fit in memory at once."""
 
@@ -130,49 +138,73 @@ def first_step(job: Job, run: Run) -> tuple[optax.Params, ArrayTree, Info, Recor
     return params, stepped, info, _record(own, run, state)
 
 
+def first_carry(job: Job, run: Run) -> Carry:
+    """One run's carry before its first step."""
+    state, noise = _beginning(job, run)
+    stepped, info = _step.eval_shape(job, run, state, noise)
+    # Matching the step's types now spares a second compilation later.
+    state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
+    zeros = {name: jnp.zeros(()) for name in info}
+    return Carry(state, zeros, zeros)
+
+
+def step(job: Job, run: Run, carry: Carry, noise: Noise) -> Carry:
+    """One run's carry a step later."""
+    state, info = _step(job, run, carry.state, noise)
+    # Kahan's summation keeps float32 from drifting.
+    terms = {name: info[name] - carry.excess[name] for name in info}
+    totals = jax.tree.map(jnp.add, carry.totals, terms)
+    excess = {name: (totals[name] - carry.totals[name]) - terms[name] for name in terms}
+    return Carry(state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()})
+
+
+def noise_size(job: Job, run: Run) -> int:
+    own = job.of(run)
+    return own.algorithm.noise_size(own.source)
+
+
 @jit_with(RUN_ONCE)
 def start(layout: Layout, job: Job, runs: Run) -> Carry:
-    """Every run's state before its first step."""
-
-    def start_one(job: Job, run: Run) -> Carry:
-        state, noise = _beginning(job, run)
-        stepped, info = _step.eval_shape(job, run, state, noise)
-        # Matching the step's types now spares a second compilation later.
-        state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
-        zeros = {name: jnp.zeros(()) for name in info}
-        return Carry(state, zeros, zeros)
-
-    return _over_runs(layout.mesh, layout.tile, start_one, job, runs)
+    """Every run's carry before its first step."""
+    return _over_runs(layout.mesh, layout.tile, first_carry, job, runs)
 
 
 @jit_with(RUN_FAST)
-def advance(
-    layout: Layout, job: Job, runs: Run, carry: Carry, clock: Clock, blocks: ArrayLike
-) -> Carry:
-    """`blocks` blocks of steps, from step `clock`. Their number is data, so it compiles once."""
+def advance(layout: Layout, job: Job, runs: Run, carry: Carry, span: Span) -> tuple[Carry, Fixed]:
+    """Every run's carry after `span`, and the sentence that says which loop took the steps."""
 
-    def advance_tile(shared: tuple[Job, Clock, Array], runs: Run, carry: Carry) -> Carry:
-        job, clock, blocks = shared
+    def advance_tile(shared: tuple[Job, Span], runs: Run, carry: Carry) -> tuple[Carry, Fixed]:
+        job, span = shared
+        words = noise_size(job, jax.tree.map(lambda leaf: leaf[0], runs))
+        given = words, runs.seed, runs, carry, span, layout.loop, jax.default_backend()
+        carry, sentence = scan_runs(functools.partial(step, job), *given)
+        return carry, Fixed(sentence)
 
-        def ticks(number: Array | int) -> list[Array]:
-            steps = clock.plus(number * layout.block + jnp.arange(layout.block))
-            return list(map(jnp.asarray, steps))
+    return _over_tiles(layout.mesh, layout.tile, advance_tile, (job, span), runs, carry)
 
-        return _steps(job, runs, carry, Blocks(blocks, layout.block, ticks))
 
-    return _over_tiles(layout.mesh, layout.tile, advance_tile, (job, clock, blocks), runs, carry)
+def check_loop(layout: Layout, job: Job, run: Run) -> None:
+    """Refuse a loop that was asked for and cannot run, without taking a step."""
+
+    def rehearse(job: Job, run: Run) -> tuple[Carry, Fixed]:
+        size = layout.tile * layout.mesh.size
+        runs = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size), run)
+        carry = inspect.unwrap(start)(layout, job, runs)
+        return inspect.unwrap(advance)(layout, job, runs, carry, Span(Clock.at(0), 0))
+
+    jax.eval_shape(rehearse, job.traceable(), run)
 
 
 @jit_with(COMPILE_FAST)
 def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, Carry]:
     """Evaluate every run's policy, and start its totals afresh."""
 
-    def record_one(job: Job, run: Run, carry: Carry) -> tuple[Record, Info]:
-        return _record(job.of(run), run, carry.state), jax.tree.map(jnp.zeros_like, carry.totals)
+    def record_one(job: Job, run: Run, carry: Carry) -> tuple[Record, Carry]:
+        return _record(job.of(run), run, carry.state), carry._replace(state=None).emptied()
 
     tile = layout.tile if layout.measure_together else 1
-    found, zeros = _over_runs(layout.mesh, tile, record_one, job, runs, carry)
-    return found, Carry(carry.state, zeros, zeros)
+    found, emptied = _over_runs(layout.mesh, tile, record_one, job, runs, carry)
+    return found, emptied._replace(state=carry.state)
 
 
 def _beginning(job: Job, run: Run) -> tuple[ArrayTree, Noise]:
@@ -230,26 +262,6 @@ def _single_numbers(info: Info, run: Run) -> Info:
                 "Reduce them, as with .mean(), or record them with measure."
             )
     return info
-
-
-def _steps(job: Job, runs: Run, carry: Carry, blocks: Blocks) -> Carry:
-    """Take a tile of runs through `blocks`."""
-
-    def draw(run: Run, steps: Clock) -> Noise:
-        own = job.of(run)
-        return noise_at(steps, run.seed, own.algorithm.noise_size(own.source))
-
-    def step(run: Run, carry: Carry, noise: Noise) -> Carry:
-        state, info = _step(job, run, carry.state, noise)
-        # Kahan's summation keeps float32 from drifting.
-        terms = {name: info[name] - carry.excess[name] for name in info}
-        totals = jax.tree.map(jnp.add, carry.totals, terms)
-        excess = {name: (totals[name] - carry.totals[name]) - terms[name] for name in terms}
-        return Carry(
-            state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()}
-        )
-
-    return scan_runs(step, draw, runs, carry, blocks)
 
 
 def _over_runs(

@@ -1,4 +1,4 @@
-"""Fitting a sweep to the hardware: groups for the memory, tiles and blocks for the cache."""
+"""Fitting a sweep to the hardware: groups for the memory, and tiles for the cache."""
 
 import math
 import warnings
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxoffpac.backend.loops import Loop, noise_bytes
 from jaxoffpac.backend.native.loop import FEWEST_IN_LANES
 from jaxoffpac.backend.native.tensors import VECTOR
 from jaxoffpac.errors import InputError
@@ -17,11 +18,6 @@ from jaxoffpac.sweeps.loop import Job, Layout
 CPU_CACHE_BYTES = 2**21
 CPU_MAX_TILE = 512
 MOST_PADDING = 0.25
-MAX_BLOCK = 256
-# A CPU's blocks may be longer, while the memory that they walk over keeps Ctrl-C prompt.
-CPU_MAX_BLOCK, CPU_BLOCK_BYTES = 2_048, 2**29
-# Single steps need a second program, which takes as long to compile as this many blocks to start.
-BLOCKS_PER_COMPILATION = 200_000
 MEASURE_BYTES = 2**27
 # A step's input and output, the policy in a record, and the copy that the host takes.
 STATE_COPIES = 4
@@ -38,8 +34,8 @@ class Plan(NamedTuple):
 def make_plan(
     job: Job,
     runs: int,
-    schedule: list[int],
     measure_bytes: int,
+    loop: Loop = "auto",
     memory: float | None = None,
     group: int | None = None,
 ) -> Plan:
@@ -50,7 +46,7 @@ def make_plan(
     state = max(job.algorithm.state_bytes(job.source), 1)
     scratch = max(job.algorithm.scratch_bytes(job.source), 1)
     shared = sum(np.size(leaf) * 4 for leaf in jax.tree.leaves(job.traceable()))
-    per_run = STATE_COPIES * state + scratch
+    per_run = STATE_COPIES * state + scratch + noise_bytes(job.algorithm.noise_size(job.source))
     if (needed := shared + per_run + measure_bytes) > memory:
         raise InputError(
             f"One run needs about {needed / 1e9:.3g} GB, and {memory / 1e9:.3g} GB is free for it. "
@@ -64,26 +60,9 @@ def make_plan(
     group = group or _even_share(runs, fitting)
     per_device = math.ceil(group / mesh.size)
     tile = _cpu_tile(per_device, state + scratch) if cpu else per_device
-
-    noise = 4 * tile * max(job.algorithm.noise_size(job.source), 1)
-    prompt = min(CPU_BLOCK_BYTES // (tile * (state + scratch)), CPU_MAX_BLOCK)
-    longest = min(prompt if cpu else MAX_BLOCK, spare // 16 // noise)
-    block = _block(schedule, max(int(longest), 1))
-
     together = tile * measure_bytes <= min(spare / 2, MEASURE_BYTES if cpu else math.inf)
     padded = math.ceil(per_device / tile) * tile * mesh.size
-    return Plan(Layout(mesh, tile, block, together), group, padded)
-
-
-def _block(schedule: list[int], longest: int) -> int:
-    """The size that needs the fewest blocks. What is left before a record takes single steps."""
-    gaps, counts = np.unique(np.diff(schedule, prepend=0), return_counts=True)
-
-    def cost(size: int) -> int:
-        blocks, single = np.divmod(gaps, size)
-        return int((blocks + single) @ counts) + bool(single.any()) * BLOCKS_PER_COMPILATION
-
-    return min(range(1, longest + 1), key=cost)
+    return Plan(Layout(mesh, tile, loop, together), group, padded)
 
 
 def _cpu_tile(runs: int, bytes_per_run: int) -> int:

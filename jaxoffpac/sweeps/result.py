@@ -113,6 +113,11 @@ class SweepResult:
         """What `sweep` warned of once the runs had ended, and in which of them."""
         return [among(runs) + sentence for sentence, runs in self.warned.items()]
 
+    @property
+    def loop(self) -> str:
+        """`native` or `xla`, and why. If cells differ it lists each, those on XLA's loop first."""
+        return self.description.get("loop", "unknown: the release that saved it did not record that")
+
     def statistics(
         self,
         curve: str | None = None,

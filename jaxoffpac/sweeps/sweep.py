@@ -5,18 +5,21 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
 from jaxoffpac import checks
+from jaxoffpac.algorithms.base import is_traced
+from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import checkpoints, devices, interrupts, padding, upgrades
 from jaxoffpac.sweeps.axes import Algorithms, Axes, Evaluations, Grid, naming
 from jaxoffpac.sweeps.cell import Cell
-from jaxoffpac.sweeps.design import Design, reusable
+from jaxoffpac.sweeps.design import TRACED, Design, reusable
 from jaxoffpac.sweeps.group import Group
 from jaxoffpac.sweeps.interrupts import Interrupted
 from jaxoffpac.sweeps.joining import joined
@@ -53,6 +56,7 @@ def sweep(
     checkpoint_every: float = 60.0,
     memory: float | None = None,
     progress: bool = True,
+    loop: Loop = "auto",
 ) -> SweepResult:
     """Train every seed of every algorithm on every problem, under every combination of `grid`.
 
@@ -78,12 +82,18 @@ def sweep(
         checkpoint_every: Seconds between checkpoints.
         memory: Gigabytes to use per device; by default 60% of what is free.
         progress: Whether to show a progress bar on standard error.
+        loop: What takes the steps: "native" machine code on a CPU, or "xla". By default the first
+            wherever it can run. The result's `loop` says which it was, and why.
 
     Raises:
         InputError: Before any training, if the request is malformed or cannot fit.
         Interrupted: After Ctrl-C, once the checkpoint is saved.
         SystemExit: After SIGTERM on any host, once the checkpoint is saved.
     """
+    if is_traced(jnp.zeros(()) + 0):
+        raise InputError(TRACED)
+    if loop not in get_args(Loop):
+        raise InputError(f"loop is {loop!r:.60}; expected 'auto', 'native' or 'xla'.")
     if measure and not callable(measure):
         raise InputError("measure must be a function of (algorithm, state, source) to a dict.")
     further = jax.tree_util.Partial(measure) if measure else None
@@ -110,7 +120,7 @@ def sweep(
         if checkpoint:
             folders = checkpoints.divided(Path(checkpoint), axes.labels)
             cells = _stored(cells, folders, exact_records=record_every is not None)
-        results, finished = _run(_planned(cells, limit), checkpoint_every, progress)
+        results, finished = _run(_planned(cells, loop, limit), checkpoint_every, progress)
     result = joined(axes, results)
     if not finished:
         raise Interrupted(result if result.curves.sizes["step"] else None)
@@ -148,17 +158,17 @@ def _stored(cells: Sequence[Cell], folders: Sequence[Path], exact_records: bool)
     return stored
 
 
-def _planned(cells: Sequence[Cell], memory: float | None) -> list[Task]:
+def _planned(cells: Sequence[Cell], loop: Loop, memory: float | None) -> list[Task]:
     """Cells of one outline get the same shapes and the same plan, and so the same program."""
     kinds, plans, tasks = {}, {}, []
     for cell in cells:
         kinds.setdefault(cell.outline, []).append(cell.job)
     largest = {outline: padding.largest(jobs) for outline, jobs in kinds.items()}
     for cell in cells:
-        like, needs = largest[cell.outline], (cell.outline, cell.group_size, *cell.design.schedule)
+        like, needs = largest[cell.outline], (cell.outline, cell.group_size)
         if needs not in plans:
             with naming(cell.case.labels):
-                plans[needs] = cell.padded(like).plan(memory)
+                plans[needs] = cell.padded(like).plan(loop, memory)
         tasks.append(Task(cell, like, plans[needs]))
     return tasks
 
@@ -188,7 +198,7 @@ def _run_cell(
     if store:
         store.begin(plan.group)
     shared, before = devices.replicate(cell.job.traceable(), plan.layout.mesh), bar.n
-    outcomes, stop = [], False
+    outcomes, stop, ran_on = [], False, ""
     for number, first in enumerate(task.firsts):
         runs = design.runs(np.arange(first, min(first + plan.group, design.size)))
         group = Group(shared, runs, plan, design.schedule)
@@ -205,6 +215,7 @@ def _run_cell(
                 saved_at = time.monotonic()
         bar.update(before + number * design.schedule[-1] + group.step - bar.n)
         outcomes.append(group.outcome(with_state=len(task.firsts) == 1))
+        ran_on = group.loop
         if stop:
             break
-    return cell.result(outcomes), bool(stop)
+    return cell.result(outcomes, ran_on), bool(stop)

@@ -72,11 +72,9 @@ def test_those_cases_cover_every_number():
     assert numbers == {name for *_, covered in NUMBERS.values() for name in covered}
 
 
-def test_a_source_serves_other_choices_too():
-    paper = jo.DROffPAC.paper(critic_one="joint", batch_size=8)
-    borrowed = jo.DROffPAC(solver="gtd", batch_size=8, sampling="data").prepare(MDP)
-    programs = (run.trace(paper, source, 5).jaxpr for source in (borrowed, paper.prepare(MDP)))
-    assert len({str(program) for program in programs}) == 1
+def test_a_source_that_was_prepared_for_other_choices_is_refused():
+    with pytest.raises(jo.InputError, match="prepared with estimator='DR', and the algorithm has 'I'"):
+        jo.train(jo.DROffPAC(estimator="I"), jo.DROffPAC().prepare(MDP), 0, 1)
 
 
 def test_a_network_critic_reaches_the_value_under_a_later_gamma():

@@ -44,6 +44,9 @@ NETWORK_SETTINGS = {
     "solver": "auto",
     "project": False,
 }
+# The settings that decide which parts a source has.
+PREPARED = "estimator", "mode", "form", "solver", "critic_one", "iterate", "sampling", "whiten"
+PREPARED += "batch_size", "buffer_size"
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
 NETWORK_OPTIMISER = Optimiser(step=0.001, sgd_step=0.1, b2=0.999, eps=1e-16)
 BATCH_SIZES = 256, 4_096
@@ -104,15 +107,14 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     return Source(stream, summary, data.gamma, policy, critics, **parts)
 
 
-def matched(source: Source, settings: Settings) -> Source:
-    """`source` itself, unless it was prepared for an algorithm with other `_choices`."""
-    choices, optimiser = source.origin
-    borrowed = choices != _choices(settings)
-    return source.replace(**chosen_parts(settings, optimiser)) if borrowed else source
-
-
-def _choices(settings: Settings) -> tuple[str, ...]:
-    return settings.critic_one, settings.mode, settings.form, settings.iterate
+def check_source(source: Source, settings: Settings) -> None:
+    """Refuse a source whose parts were made for other choices."""
+    for name, prepared in source.choices:
+        if (asked := getattr(settings, name)) != prepared:
+            raise InputError(
+                f"The source was prepared with {name}={prepared!r}, and the algorithm has "
+                f"{asked!r}. Only its real-valued settings may change after prepare."
+            )
 
 
 def chosen_parts(settings: Settings, optimiser: Optimiser) -> dict:
@@ -122,7 +124,7 @@ def chosen_parts(settings: Settings, optimiser: Optimiser) -> dict:
         "critic_one": CRITIC_ONE[settings.critic_one],
         "correction": CORRECTIONS[settings.mode](log_form=settings.form == "log"),
         "actor": RandomIterate(actor) if settings.iterate == "random" else actor,
-        "origin": (_choices(settings), optimiser),
+        "choices": tuple((name, getattr(settings, name)) for name in PREPARED),
     }
 
 

@@ -15,7 +15,6 @@ from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
-from jaxoffpac.algorithms.optimisers import Optimiser
 from jaxoffpac.backend.noise import Noise
 
 T = TypeVar("T")
@@ -147,8 +146,8 @@ class Source(struct.PyTreeNode):
     critic_one: CriticOne
     correction: Correction
     actor: Actor
-    origin: tuple[tuple[str, ...], Optimiser] = struct.field(pytree_node=False)
-    """What the last three parts were made from, so that other algorithms can borrow this source."""
+    choices: tuple[tuple[str, object], ...] = struct.field(pytree_node=False)
+    """The settings that these parts were made for."""
     audit: Auditor | None = None
 
     @property

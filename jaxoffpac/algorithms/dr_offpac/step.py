@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac import estimators, rows
-from jaxoffpac.algorithms.dr_offpac.assembly import finite_source, matched, observed_source
+from jaxoffpac.algorithms.dr_offpac.assembly import check_source, finite_source, observed_source
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
@@ -66,7 +66,8 @@ class DROffPAC(Settings):
         )
 
     def init(self, key: Array, source: Source) -> State:
-        source, params = matched(source, self), source.policy.init(key)
+        check_source(source, self)
+        params = source.policy.init(key)
         fits = (c.init(jax.random.fold_in(key, i), source) for i, c in enumerate(source.critics))
         fits = source.correction.init(Four(*fits), params)
         state = State(params, (), fits, source.critic_one.init(fits), None, source.stream.init(key))
@@ -74,7 +75,7 @@ class DROffPAC(Settings):
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         """Draw a batch, learn from it, and move the policy."""
-        source, w, pace = matched(source, self), state.params, self._pace(noise.step)
+        w, pace = state.params, self._pace(noise.step)
         memory, batch, source = source.stream.draw(state.stream, noise.words, w, source, self)
         scene = Scene(batch, source, self, w, pace)
         state, scene, widen = self._rows(source).narrow(state._replace(stream=memory), scene)
@@ -87,7 +88,6 @@ class DROffPAC(Settings):
         self, state: State, batch: Batch, source: Source, pace: Array | None = None
     ) -> tuple[optax.Params, Array, State]:
         """The estimates of grad J and of the return, and the state with its critics updated."""
-        source = matched(source, self)
         scene = Scene(batch, source, self, state.params, pace)
         critics, fits = source.critics, state.critics
         q, ratio = critics.q.read(fits.q, scene), critics.ratio.read(fits.ratio, scene)

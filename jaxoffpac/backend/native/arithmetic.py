@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxoffpac.backend.native.code import BOOL, Code, Vector, filled
-from jaxoffpac.backend.programs import Operation, Unsupported
+from jaxoffpac.backend.native.programs import Operation, Unsupported
 
 # For floats, signed integers and unsigned ones.
 INSTRUCTIONS = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxoffpac.backend.programs import Unsupported
+from jaxoffpac.backend.native.programs import Unsupported
 
 BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.uint32)
 FLOATS = {"float32": "float", "float64": "double"}
@@ -19,8 +19,17 @@ def element(dtype: np.dtype) -> str:
     if getattr(dtype, "kind", None) in ("b", "i", "u") and dtype.isbuiltin == 1:
         return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
     if dtype.name not in FLOATS:
-        raise Unsupported(dtype.name)
+        raise Unsupported(f"arrays of {dtype.name}")
     return FLOATS[dtype.name]
+
+
+class Argument(NamedTuple):
+    """Where a kernel's pointer for one group of runs lies in one of a call's buffers."""
+
+    result: bool
+    number: int
+    stride: int
+    offset: int = 0
 
 
 class Vector(NamedTuple):
@@ -121,7 +130,7 @@ class Code:
         return self.shuffle(left, np.arange(left.length + right.length), padded)
 
     @contextmanager
-    def loop(self, stop: int, stride: int = 1) -> Iterator[str]:
+    def loop(self, stop: int | str, stride: int = 1) -> Iterator[str]:
         """Repeats what is emitted inside it, at least once. It gives the counter."""
         counter, top, end = self.variable("i64"), self.fresh(), self.fresh()
         self.act(f"store i64 0, ptr {counter}", f"br label {top}", f"{top[1:]}:")

@@ -21,7 +21,7 @@ from jaxoffpac.backend.native.tensors import (
     pieces,
     turns,
 )
-from jaxoffpac.backend.programs import Operation, Unsupported
+from jaxoffpac.backend.native.programs import Operation, Unsupported
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"

@@ -4,34 +4,23 @@ import contextlib
 import functools
 import hashlib
 import threading
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 from llvmlite import binding as llvm
 
-from jaxoffpac.backend.native.code import Code
-from jaxoffpac.backend.programs import Unsupported
+from jaxoffpac.backend.native.code import Argument, Code
+from jaxoffpac.backend.native.programs import Unsupported
 
 # Offsets in bytes into the structures of XLA's `c_api.h`, which only ever grow at their ends.
 FRAME_EXTENSION, FRAME_ARGUMENTS, FRAME_RESULTS, BUFFER_DATA = 8, 72, 112, 24
 EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 8, 24, 24
-METADATA, VERSION = 1, (0, 3)
+METADATA, VERSION = 1, (0, 1)
 
 _lock = threading.Lock()
 _engines: dict[str, llvm.ExecutionEngine] = {}
 """By name. They own the machine code, which XLA may call for as long as the process lives."""
-
-
-class Argument(NamedTuple):
-    """Where the kernel's pointer for one group of runs lies in one of a call's buffers."""
-
-    result: bool
-    number: int
-    stride: int
-    offset: int = 0
 
 
 def register(kernel: str, arguments: Sequence[Argument], groups: int) -> str:
@@ -45,9 +34,7 @@ def register(kernel: str, arguments: Sequence[Argument], groups: int) -> str:
             try:
                 _engines[name] = _load(name, text, quick)
             except RuntimeError as error:
-                note = f"Sweeps will be slower: their native loop failed with {error!s:.200}"
-                warnings.warn(note, stacklevel=1)
-                raise Unsupported("this processor or this release of XLA") from error
+                raise Unsupported(f"here, where loading it failed with: {error!s:.200}") from error
     return name
 
 
@@ -83,7 +70,7 @@ def _cache() -> Path | None:
 
 
 def _compile(text: str, quick: bool) -> bytes:
-    module, machine = llvm.parse_assembly(text), _machine(quick)
+    module, machine = llvm.parse_assembly(text, _context()), _machine(quick)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1 if quick else 2)
@@ -91,6 +78,13 @@ def _compile(text: str, quick: bool) -> bytes:
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
     return machine.emit_object(module)
+
+
+def _context() -> llvm.ContextRef:
+    """One with opaque pointers, which llvmlite 0.44 leaves off for the sake of Numba's code."""
+    if llvm.llvm_version_info[0] == 15:
+        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.create_context()
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """A scan for many runs as one call from XLA, with the runs in the lanes of vectors."""
 
 import math
+import platform
+import sys
 from collections.abc import Callable
 
 import jax
@@ -8,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
-from jaxoffpac.backend.native import linking
 from jaxoffpac.backend.native.arithmetic import in_simpler_terms
-from jaxoffpac.backend.native.code import Code, element
+from jaxoffpac.backend.native.code import Argument, Code, element
 from jaxoffpac.backend.native.compiler import Memory, Step
-from jaxoffpac.backend.native.linking import Argument
 from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
-from jaxoffpac.backend.programs import Operation, Program, Unsupported, Value
-from jaxoffpac.backend.stages import SMALL, Arrays, Blocks, Stages
+from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
+from jaxoffpac.backend.native.stages import SMALL, Arrays, Stages
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
@@ -24,11 +25,39 @@ LARGEST_IN_LANES = 2**12
 # XLA's libraries are quicker at larger matrix products than this, unless all lanes share a factor.
 LARGEST_PRODUCT = 2**16
 CACHE_LINE = 64
+# The most steps that one call from XLA takes.
+BLOCK = 2_048
+# Those that pass the differential tests for AVX2 and AVX-512. LLVM 20 aborts under AVX2.
+TESTED_LLVMS = 15, 22
 
 
-def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -> list[Array]:
-    """The last carry. `traced` takes one run's settings and carry, and one step's ticks."""
-    ticks = blocks.ticks(0)
+def check_host(backend: str) -> None:
+    """Refuse what the native loop has not been tested on, since LLVM fails by aborting."""
+    if backend != "cpu":
+        raise Unsupported("on an accelerator")
+    if (system := (sys.platform, platform.machine())) != ("linux", "x86_64"):
+        raise Unsupported(f"on {' '.join(system)}")
+    try:
+        from llvmlite.binding import llvm_version_info
+    except (ImportError, OSError) as error:
+        raise Unsupported("without llvmlite") from error
+    if llvm_version_info[0] not in TESTED_LLVMS:
+        raise Unsupported(f"with LLVM {llvm_version_info[0]}; llvmlite 0.44 and 0.48 to 0.50 work")
+
+
+def scan(
+    traced: ClosedJaxpr,
+    settings: Arrays,
+    carry: Arrays,
+    steps: ArrayLike,
+    ticks_from: Callable[[ArrayLike, int], Arrays],
+) -> tuple[list[Array], str]:
+    """The carry after `steps` steps, and how the runs were laid out.
+
+    `traced` takes one run's settings and carry, and one step's ticks: the numbers that tell steps
+    apart. `ticks_from` stacks those of some steps, given the first one and how many.
+    """
+    ticks = ticks_from(0, BLOCK)
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
     if (lanes := _lanes(stages, runs)) == 1:
         stages = stages._replace(whole=stages.whole.rewritten(_along_rows))
@@ -36,7 +65,7 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -
     # XLA works out step sizes, and a lone run's noise, a vector of steps at a time.
     body, handed = stages.split(lambda x: x.size <= SMALL and (runs == 1 or x not in apart))
 
-    kernel = Kernel(lanes, blocks.length)
+    kernel = Kernel(lanes)
     for value in *stages.carry, *handed:
         stacked = value in timed and value not in stages.carry
         kernel.accept(value, own=value in apart, stacked=stacked)
@@ -48,23 +77,25 @@ def scan(traced: ClosedJaxpr, settings: Arrays, carry: Arrays, blocks: Blocks) -
         return {x: _grouped(array, lanes) if x in apart else array for x, array in found.items()}
 
     def take_block(number: Array, state: list[Array]) -> list[Array]:
-        found = lasting | given([x for x in handed if x in timed], blocks.ticks(number))
+        found = lasting | given([x for x in handed if x in timed], ticks_from(number * BLOCK, BLOCK))
+        count = jnp.minimum(steps - number * BLOCK, BLOCK).astype(np.int32)
         shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
         in_place = {at: at for at in range(len(state))}
         call = jax.ffi.ffi_call(target, shapes, input_output_aliases=in_place)
-        return list(call(*state, *(found[value] for value in handed))[:-1])
+        return list(call(*state, *(found[value] for value in handed), count)[:-1])
 
     lasting = given([value for value in handed if value not in timed], ticks)
     first = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
-    last = jax.lax.fori_loop(0, blocks.total, take_block, first)
-    return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last]
+    last = jax.lax.fori_loop(0, -(-jnp.asarray(steps) // BLOCK), take_block, first)
+    layout = "one run at a time" if lanes == 1 else f"{lanes} runs in each vector"
+    return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last], layout
 
 
 class Kernel:
-    """The function that takes one group of runs through all the steps."""
+    """The function that takes one group of runs through a block of steps."""
 
-    def __init__(self, lanes: int, steps: int) -> None:
-        self.lanes, self.steps, self.memory = lanes, steps, Memory(Code())
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.memory = lanes, Memory(Code())
         self.given: dict[Value, Tensor] = {}
         self.stacks: dict[Value, Tensor] = {}
         self.strides: list[int] = []
@@ -72,18 +103,21 @@ class Kernel:
 
     def accept(self, value: Value, own: bool, stacked: bool) -> None:
         element(value.dtype)
-        shape = (*[self.steps] * stacked, *value.shape, self.lanes if own else 1)
+        shape = (*[BLOCK] * stacked, *value.shape, self.lanes if own else 1)
         buffer = self.memory.argument(value.dtype, math.prod(shape))
         (self.stacks if stacked else self.given)[value] = Tensor.stored(buffer, shape)
         self.strides.append(own * _bytes(buffer))
 
     def loop(self, body: Program, carry: list[Value]) -> None:
+        """Its last argument is the number of steps, from 1 to `BLOCK`."""
         code, given = self.memory.code, self.given
+        count = code.emit(f"load i32, ptr {self.memory.argument(np.dtype(np.int32), 1).pointer}")
+        self.strides.append(0)
         # Small arrays spend the loop on the stack, from where LLVM moves them into registers.
         small = [value for value in carry if value.size * self.lanes <= TURN]
         near = {x: Step(self.memory, body, {}).copy(given[x], self.lanes) for x in small}
-        with code.loop(self.steps) as step:
-            now = Places(np.zeros(1, int), step, self.steps - 1)
+        with code.loop(code.emit(f"zext i32 {count} to i64")) as step:
+            now = Places(np.zeros(1, int), step, BLOCK - 1)
             rows = {value: _row(stack, now) for value, stack in self.stacks.items()}
             Step(self.memory, body, given | near | rows).emit([(given | near)[x] for x in carry])
         for value, tensor in near.items():
@@ -92,6 +126,8 @@ class Kernel:
 
     def link(self, carried: int, groups: int) -> tuple[str, int]:
         """The name that XLA calls it by, and the bytes of its last result, which is scratch."""
+        from jaxoffpac.backend.native import linking  # It needs llvmlite.
+
         places = [Argument(at < carried, at, stride) for at, stride in enumerate(self.strides)]
         scratch = 0
         for buffer in self.memory.arguments[len(places) :]:

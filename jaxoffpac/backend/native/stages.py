@@ -8,20 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxoffpac.backend.programs import Operation, Program, Value
+from jaxoffpac.backend.native.programs import Operation, Program, Value
 
 SMALL = 8
 
 Arrays = Sequence[Array]
-
-
-class Blocks(NamedTuple):
-    """The steps to take, in blocks of equal length."""
-
-    total: Array | int
-    length: int
-    ticks: Callable[[Array | int], Arrays]
-    """From a block's number to what tells its steps apart, stacked."""
 
 
 class Stages(NamedTuple):

@@ -16,7 +16,7 @@ HINTS = "stop_gradient", "optimization_barrier", "copy", "reshard"
 
 
 class Unsupported(Exception):
-    """The program has to be run as it was traced."""
+    """What the native loop cannot do. Its text follows the words "the native loop does not run"."""
 
 
 class Value:
@@ -66,7 +66,7 @@ class Program(NamedTuple):
     def of(cls, traced: ClosedJaxpr) -> Self:
         """`traced` without its calls and hints, and with nothing computed twice or in vain."""
         if traced.effects:
-            raise Unsupported("an effect")
+            raise Unsupported("a callback or another effect")
         inputs, flat = list(map(Value, traced.jaxpr.invars)), _Flattener()
         outputs = flat.call(traced, inputs)
         return cls(inputs, flat.operations, outputs, flat.constants).giving(outputs)
@@ -158,11 +158,11 @@ class _Flattener:
         if name in CALLS:
             return self.call(params[CALLS[name]], inputs)
         if name == "cond" and (platforms := params.get("branches_platforms")):
-            fits = [each is None or jax.default_backend() in each for each in platforms]
+            fits = [each is None or "cpu" in each for each in platforms]
             if any(fits):
                 return self.call(params["branches"][fits.index(True)], inputs[1:])
         if type(equation.primitive).get_bind_params is not Primitive.get_bind_params:
-            raise Unsupported(f"{name}, which cannot be bound again from its parameters")
+            raise Unsupported(name)  # It cannot be bound again from its parameters.
         key = name, *inputs, *(id(x) if hasattr(x, "eqns") else repr(x) for x in params.values())
         if key not in self._seen:
             self._seen[key] = list(map(Value, equation.outvars))

@@ -9,9 +9,9 @@ from jax import lax
 import jaxoffpac as jo
 from jaxoffpac.backend import lanes
 from jaxoffpac.backend.native import linking, loop
-from jaxoffpac.backend.programs import Unsupported
+from jaxoffpac.backend.native.programs import Unsupported
 from jaxoffpac.backend.sampling import add_at, take
-from jaxoffpac.backend.stages import Blocks
+from jaxoffpac.backend.native.stages import Blocks
 
 RANDOM = np.random.default_rng(0)
 SHARED = RANDOM.normal(size=(37, 5)).astype(np.float32)
