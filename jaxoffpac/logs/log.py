@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -19,7 +19,12 @@ BLOCKS = 50
 # A column is an identifier if more than this share of its cells are private to their unit.
 PRIVATE_SHARE = 0.5
 MIN_BLOCKED_LENGTH = 50
-OPTIONAL_ROWS = ("rows", "next_rows", "times", "propensities", "unit_codes")
+OPTIONAL_ROWS = (
+    *("rows", "next_rows", "times", "propensities", "unit_codes"),
+    *("sampling_weights", "missing", "censored"),
+)
+STAGE = "stage"
+"""In a trial of stages, the first feature: the stage's number, from 1."""
 
 UnitKind = Literal["units", "episodes", "blocks"]
 
@@ -47,6 +52,8 @@ class States:
     """(N,): places in `Schema.states`."""
     features: np.ndarray | None = None
     """(N, k): a gap is NaN, and a category is its place in `Schema.categories`."""
+    masks: np.ndarray | None = None
+    """(N,): each state's row of `Log.allowed`."""
 
     def __getitem__(self, rows: np.ndarray) -> "States":
         return States(*(part if part is None else part[rows] for part in vars(self).values()))
@@ -60,6 +67,15 @@ class States:
         return self.codes
 
 
+class Stage(NamedTuple):
+    """One decision of a trial that has a row for each person."""
+
+    action: str
+    """The column of its action. Later stages have it as a feature."""
+    history: int
+    """How many of the first features are known when it is decided. The others are gaps."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """What a log, and so a policy for it, calls its states and actions."""
@@ -71,6 +87,7 @@ class Schema:
     features: tuple[str, ...] = ()
     categories: tuple[Labels, ...] = ()
     """One for each feature that is text. An empty cell has the empty label."""
+    stages: tuple[Stage, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -91,14 +108,15 @@ class Log:
     actions: np.ndarray
     """(N,) codes, or (N, k) numbers."""
     rewards: np.ndarray
+    """(N,): higher is better, so they are negated under `minimise`. See also `missing`."""
     next_states: States
-    """A terminated row repeats its own state."""
+    """A terminated or `censored` row repeats its own state."""
     terminated: np.ndarray
     fixed_starts: States | None
     """The start states, unless they are the episodes' first rows."""
     schema: Schema
     allowed: np.ndarray | None = None
-    """(S, A)."""
+    """(K, A): action masks, to which `States.masks` point. The log itself may break them."""
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
     """How the source was read: its columns, counts, assumptions and warnings."""
     rows: np.ndarray | None = None
@@ -114,6 +132,13 @@ class Log:
     source: Source | None = None
     divided_into: UnitKind | None = None
     """In a part of a log, the whole one's `unit_kind`."""
+    sampling_weights: np.ndarray | None = None
+    """(N,): positive, the same throughout an episode, and 1 on average over the episodes."""
+    missing: np.ndarray | None = None
+    """(N,): the rows whose reward is missing at random. `rewards` has a placeholder there."""
+    censored: np.ndarray | None = None
+    """(N,): the rows after which an episode was cut, with its next state unobserved."""
+    minimise: bool = False
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -128,6 +153,26 @@ class Log:
     @property
     def first_rows(self) -> np.ndarray:
         return np.flatnonzero(np.diff(self.episodes, prepend=-1))
+
+    @property
+    def cut(self) -> np.ndarray:
+        """(N,): the last rows of the episodes that did not terminate, `censored` or not."""
+        return (np.diff(self.episodes, append=-1) != 0) & ~self.terminated
+
+    @property
+    def sign(self) -> int:
+        """What turns a reward or a return into the user's own sign."""
+        return -1 if self.minimise else 1
+
+    def allowed_at(self, states: States) -> np.ndarray:
+        """(N, A): which actions a policy may take in `states`."""
+        if self.allowed is None or states.masks is None:
+            return np.broadcast_to(True, (len(states), len(self.schema.actions)))
+        return self.allowed[states.masks]
+
+    def uncensored(self) -> Self:
+        """The transitions whose next state is known or not needed."""
+        return self if self.censored is None else self.subset(~self.censored)
 
     @property
     def starts(self) -> States:
@@ -153,7 +198,7 @@ class Log:
     def fingerprint(self) -> str:
         """The same whenever these decisions are read, in any order and by any columns."""
         # In single precision, since a text file's last digits depend on its writer and reader.
-        rows = np.column_stack([self.actions, self.rewards]).astype(np.float32) + 0
+        rows = np.column_stack([self.actions, self.sign * self.rewards]).astype(np.float32) + 0
         return hashlib.sha256(rows[np.lexsort(rows.T)].tobytes()).hexdigest()
 
     def private_share(self, codes: np.ndarray) -> float:
@@ -188,12 +233,16 @@ class Log:
         return self.subset(chosen), self.subset(~chosen)
 
     def subset(self, rows: np.ndarray) -> Self:
-        """The `rows` that a mask marks, which must be whole units."""
+        """The `rows` that a mask marks, which must leave no gap within an episode."""
         optional = {name: getattr(self, name) for name in OPTIONAL_ROWS}
+        kept = {name: values[rows] for name, values in optional.items() if values is not None}
+        episodes = renumbered(self.episodes[rows])
+        kept |= {name: marks(kept.get(name)) for name in ("missing", "censored")}
+        kept["sampling_weights"] = normalised_weights(kept.get("sampling_weights"), episodes)
         return dataclasses.replace(
             self,
-            **{name: values[rows] for name, values in optional.items() if values is not None},
-            episodes=renumbered(self.episodes[rows]),
+            **kept,
+            episodes=episodes,
             states=self.states[rows],
             actions=self.actions[rows],
             rewards=self.rewards[rows],
@@ -203,6 +252,18 @@ class Log:
             fixed_starts=self.starts if self.unit_kind == "blocks" else self.fixed_starts,
             divided_into=self.unit_kind,
         )
+
+
+def marks(flags: np.ndarray | None) -> np.ndarray | None:
+    """The flags, or None if none is set."""
+    return flags if flags is not None and flags.any() else None
+
+
+def normalised_weights(weights: np.ndarray | None, episodes: np.ndarray) -> np.ndarray | None:
+    """The rows' sampling weights, scaled to a mean of 1 over the episodes."""
+    if weights is None:
+        return None
+    return weights / weights[np.diff(episodes, prepend=-1) != 0].mean()
 
 
 def renumbered(episodes: np.ndarray) -> np.ndarray:

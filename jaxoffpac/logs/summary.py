@@ -13,11 +13,13 @@ def summarise(log: Log, min_count: int = MIN_COUNT) -> dict[str, Any]:
     """How the log was read and how well it covers its pairs, as JSON values."""
     lengths = np.bincount(log.episodes)
     states, actions = log.schema.shape
+    observed = slice(None) if log.missing is None else ~log.missing
     summary = {
         **log.reading,
         "transitions": len(log),
         "episode_length": _spread(lengths),
-        "reward": _spread(log.rewards),
+        "reward": _spread(log.sign * log.rewards[observed]),
+        "minimise": log.minimise,
         "states": states,
         "actions": actions,
         "features": len(log.schema.features),

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.log import Log, Schema, States, renumbered
-from jaxoffpac.logs.reading import columns, datasets, doubts, oddities
+from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
+from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_PAIRS
 from jaxoffpac.logs.reading.roles import Roles, find_roles, with_usual_episodes
+from jaxoffpac.logs.reading.stages import read_trial
 from jaxoffpac.logs.reading.table import Table
 
 
@@ -33,12 +33,14 @@ def read_log(source: object, **layout: Any) -> Log:
     except UnicodeError as error:
         raise InputError(f"The arrays hold text that is not valid Unicode: {error}.") from error
     table = Table(source, **wanted.of_table()).filled()
+    if wanted.stages:
+        return read_trial(table, wanted, [*table.notes, *notes])
     roles, episodes = _divide(table, find_roles(table, wanted))
     return _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
 
 
 def as_log(source: object) -> Log:
-    return source if isinstance(source, Log) else read_log(source)
+    return (source if isinstance(source, Log) else read_log(source)).uncensored()
 
 
 def _divide(table: Table, named: Roles) -> tuple[Roles, Episodes]:
@@ -63,9 +65,10 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
             f"{len(logged.labels):,} states by {len(action_labels):,} actions is past the limit of "
             f"{MAX_PAIRS:,} pairs. Is one of the columns an identifier?"
         )
-    rewards = _rewards(decisions, roles, assumptions)
+    rewards, missing = outcomes.read_rewards(
+        decisions, roles, episodes.terminated[decided], assumptions
+    )
     for part, names, values in (
-        (decisions, [roles.reward], rewards),
         (decisions, roles.action, actions if roles.continuous_actions else None),
         (table, roles.features, logged.now.features),
     ):
@@ -73,8 +76,15 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
             oddities.refuse_absurd(part, names, values)
 
     ahead, has_next, in_next_row, warnings = _next_states(table, roles, episodes, logged)
-    usable = decided & (episodes.terminated | has_next)
-    if not usable.any():
+    censored = decided & ~episodes.terminated & ~has_next
+    numbers = np.arange(table.rows) if roles.independent and not roles.episode else episodes.numbers
+    weights = outcomes.read_weights(decisions, roles, numbers[decided], assumptions)
+    # Among transitions in any order, one without a next state tells of no one who left.
+    usable = decided & ~(censored & roles.independent)
+    dropped = int(decided.sum() - usable.sum())
+    if weights is not None:
+        usable[decided] &= weights > 0
+    if not (usable & ~censored).any():
         raise InputError(f"No row of {table.name} has a next state or ends its episode.")
     if roles.next_features and ahead.features is not None:
         oddities.refuse_absurd(table, roles.next_features, ahead.features)
@@ -86,23 +96,22 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
 
     states, kept = logged.now[usable], usable[decided]
     starts = _starts(roles, schema, states if episodes.unbroken else None, assumptions)
-    numbers = np.arange(table.rows) if roles.independent and not roles.episode else episodes.numbers
+    numbers = renumbered(numbers[usable])
     count, terminated = int(episodes.last.sum()), int(episodes.terminated.sum())
-    return Log(
-        episodes=renumbered(numbers[usable]),
+    log = Log(
+        episodes=numbers,
         states=states,
         actions=actions[kept],
-        rewards=rewards[kept],
+        rewards=(-rewards if roles.minimise else rewards)[kept],
         next_states=ahead[usable],
         terminated=episodes.terminated[usable],
         fixed_starts=starts,
         schema=schema,
-        allowed=columns.read_allowed(roles, schema),
         reading={
             "columns": roles.columns(),
             "ignored_columns": table.unused(roles.used()),
             "rows": source.rows,
-            "dropped_rows": int((~kept).sum()),
+            "dropped_rows": dropped,
             "episodes": count,
             "terminated": terminated,
             "truncated": max(count - terminated, 0),
@@ -116,19 +125,20 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
         unit_codes=None if episodes.units is None else episodes.units[usable],
         one_step=roles.one_step,
         source=source,
+        sampling_weights=None if weights is None else normalised_weights(weights[kept], numbers),
+        missing=marks(missing[kept]),
+        censored=marks(censored[usable]),
+        minimise=bool(roles.minimise),
     )
-
-
-def _rewards(table: Table, roles: Roles, assumptions: list[str]) -> np.ndarray:
-    if roles.fill_reward is None:
-        return table.numbers(roles.reward, if_blank=" If such rows earned 0, add --fill-reward 0.")
-    checks.numbers("--fill-reward", [roles.fill_reward], (1,))
-    rewards = table.numbers(roles.reward, np.nan)
-    if (missing := np.isnan(rewards)).any():
-        assumptions.append(
-            f"Missing rewards ({missing.sum():,}) were filled with {roles.fill_reward:g}."
-        )
-    return np.where(missing, roles.fill_reward, rewards)
+    if (allowed := columns.read_allowed(roles, schema)) is None:
+        return log
+    now, after, first = (
+        each and dataclasses.replace(each, masks=each.codes)
+        for each in (log.states, log.next_states, log.fixed_starts)
+    )
+    return dataclasses.replace(
+        log, allowed=allowed, states=now, next_states=after, fixed_starts=first
+    )
 
 
 def _starts(

@@ -6,6 +6,7 @@ import io
 import itertools
 import operator
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypeGuard
 
@@ -118,7 +119,16 @@ class Layout(Form):
     continuous_actions: bool = False
     """Read the action columns as numbers, not labels."""
     fill_reward: float | None = None
-    """The reward of rows that have none."""
+    """The reward of rows that have none, where that is known, as with no sale."""
+    missing_reward: Literal["at-random"] | None = None
+    """Model the missing rewards, taking the named columns to explain which are missing."""
+    minimise: bool = False
+    """Lower rewards are better, as with a cost or a death."""
+    weight: str | None = None
+    """The column of sampling weights: how many of the population each episode stands for."""
+    stages: tuple[str, ...] = ()
+    """For a trial with one row a person: in order, each action's column and the columns that became
+    known just before it, as in first=age,sex second=response."""
     start_states: tuple[str, ...] = ()
     """The states in which episodes start; the labels of several columns are joined by commas."""
     starts: Path | None = None
@@ -130,10 +140,18 @@ class Layout(Form):
         super().__post_init__()
         if self.last_row not in (None, "terminated", "truncated"):
             raise InputError(f"last_row is '{self.last_row}'; expected terminated or truncated.")
+        if self.missing_reward not in (None, "at-random"):
+            raise InputError(f"missing_reward is '{self.missing_reward}'; expected at-random.")
+        if self.missing_reward and self.fill_reward is not None:
+            raise InputError("Give only one of --missing-reward and --fill-reward.")
+        if self.minimise not in (True, False):
+            raise InputError(f"minimise is '{self.minimise}'; expected True or False.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.default == ():
-                values = value if is_many(value) else [] if value is None else [value]
+            if field.name == "stages":
+                value = _stages(value)
+            elif field.default == ():
+                values = _several(value)
                 value = tuple(values if field.name == "start_states" else map(str, values))
             elif field.type in (str, str | None) and value is not None:
                 if np.ndim(value):
@@ -149,3 +167,20 @@ class Layout(Form):
             hint = f"Did you mean '{close[0]}'?" if close else f"It takes: {', '.join(known)}."
             raise InputError(f"read_log has no argument '{unknown[0]}'. {hint}")
         return cls(**arguments)
+
+
+def _stages(given: Any) -> tuple[tuple[str, ...], ...]:
+    """Each stage as its action's column and then its new columns, from a dict or from flags."""
+    if isinstance(given, Mapping):
+        given = [(action, *_several(known)) for action, known in given.items()]
+    stages = []
+    for stage in _several(given):
+        if isinstance(stage, str):
+            action, _, known = stage.partition("=")
+            stage = action, *filter(None, map(str.strip, known.split(",")))
+        stages.append(tuple(map(str, _several(stage))))
+    return tuple(stages)
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if is_many(value) else [] if value is None else [value]

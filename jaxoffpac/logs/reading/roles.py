@@ -15,6 +15,7 @@ from jaxoffpac.logs.reading.table import Table
 ROLES = (
     *("unit", "episode", "time", "state", "features", "action", "propensity", "reward"),
     *("next_state", "next_features", "terminated", "truncated", "done", "closing", "first", "step"),
+    "weight",
 )
 Names = tuple[str, ...]
 

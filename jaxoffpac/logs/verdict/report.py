@@ -118,6 +118,19 @@ class Report:
         """The same figures, for a policy that was learned from the rows that gave them."""
         return dataclasses.replace(self, is_in_sample=True, warnings=[IN_SAMPLE, *self.warnings])
 
+    def in_user_sign(self) -> Self:
+        """Returns as the user wrote them. Until this last step, higher is always better."""
+        if not self.log["minimise"]:
+            return self
+        value, logged = (
+            each and Interval(0 - each.estimate, 0 - each.high, 0 - each.low)
+            for each in (self.value, self.logged)
+        )
+        found = dict(self.diagnostics)
+        if estimators := found.get("estimators"):
+            found["estimators"] = {name: -each for name, each in estimators.items()}
+        return dataclasses.replace(self, value=value, logged=logged, diagnostics=found)
+
     @property
     def explanations(self) -> list[Section]:
         horizon = self.diagnostics.get("horizon")

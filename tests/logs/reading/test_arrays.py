@@ -25,8 +25,8 @@ def d4rl(**changes):
 def test_timeouts_start_episodes():
     log = read_log(d4rl())
     assert log.starts.codes.tolist() == [0, 5]
-    assert log.next_states.codes.tolist() == [1, 2, 3, 4, 6, 7, 8, 9]
-    assert log.reading["dropped_rows"] == 2
+    assert log.next_states.codes.tolist() == [1, 2, 3, 4, 4, 6, 7, 8, 9, 9]
+    assert np.flatnonzero(log.censored).tolist() == [4, 9]
 
 
 def test_a_column_of_actions_equals_a_vector():
@@ -198,7 +198,7 @@ def test_d3rlpys_dump(tmp_path):
             file[f"actions_{number}"] = file[f"rewards_{number}"] = np.ones((3, 1))
             file[f"terminated_{number}"] = number == 0
     log = read_log(tmp_path / "buffer.h5")
-    assert (log.states.codes.tolist(), log.terminated.sum()) == ([0, 1, 2, 1, 2], 1)
+    assert (log.states.codes.tolist(), log.terminated.sum()) == ([0, 1, 2, 1, 2, 3], 1)
 
 
 def test_switches_are_discrete_and_other_numbers_are_not():
@@ -211,7 +211,7 @@ def test_switches_are_discrete_and_other_numbers_are_not():
         (switches * 2, {}),
         (switches / 1, {}),
     ):
-        assert read_log(d4rl(actions=actions), **layout).actions.shape == (8, 2)
+        assert read_log(d4rl(actions=actions), **layout).actions.shape == (10, 2)
 
 
 def test_multi_discrete_actions_are_combinations_also_in_a_file(tmp_path):

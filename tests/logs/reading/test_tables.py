@@ -106,19 +106,19 @@ def test_without_flags_the_last_row_is_terminal():
     assert "taken as terminated" in log.reading["assumptions"][0]
 
 
-def test_a_truncated_last_row_without_next_state_is_dropped_and_counted():
+def test_a_truncated_last_row_without_next_state_is_kept_as_censored():
     log = read_log(frame(episode=[1, 1, 1, 2, 2], state=list("abcde")), last_row="truncated")
     assert [(state, ahead) for state, _, _, ahead, _ in steps(log)] == [
-        *map(tuple, ["ab", "bc", "de"])
+        *map(tuple, ["ab", "bc", "cc", "de", "ee"])
     ]
-    assert log.reading["dropped_rows"] == 2
+    assert log.censored.tolist() == log.cut.tolist() == [False, False, True, False, True]
     assert not log.terminated.any()
 
 
 def test_an_unbroken_log_never_terminates_and_names_its_starts():
     log = read_log(frame(state=list("abab")))
     assert not log.terminated.any()
-    assert starts(log) == list("aba")
+    assert starts(log) == list("abab")
     assert "start states were taken to be all logged states" in log.reading["assumptions"][1]
 
 
@@ -168,7 +168,7 @@ def test_features_and_continuous_actions():
 
 def test_dates_sort_rows_and_ambiguous_ones_are_refused():
     rows = frame(episode=0, state=["b", "a"], day=["2024-10-01", "2024-09-30 12:00"])
-    assert starts(read_log(rows, time="day")) == ["a"]
+    assert states(read_log(rows, time="day")) == ["a", "b"]
     with pytest.raises(InputError, match=r"'day', row 1.*2024-01-31"):
         read_log(rows.assign(day=["01/02/24", "02/01/24"]), time="day")
 

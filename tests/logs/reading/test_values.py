@@ -117,7 +117,7 @@ def test_times_without_a_zone_keep_their_order_across_a_change_of_clocks(read, m
         logs = read_log(rows, time="at"), read(rows.to_csv(index=False), time="at")
     time.tzset()
     for log in logs:
-        assert log.states.codes.tolist() == list(range(11))
+        assert log.states.codes.tolist() == list(range(12))
         assert set(np.diff(log.times)) == {900}
 
 
@@ -159,8 +159,8 @@ def test_times_in_no_certain_order(times, message):
 def test_a_missing_next_state_is_no_state():
     rows = frame(episode=[1, 2, 3, 4], state=["a", "a", "a", "nan"], truncated=1)
     log = read_log(rows.assign(next_state=["N/A", "-", "nan", "b"]))
-    assert [(now, ahead) for now, _, _, ahead, _ in steps(log)] == [("a", "nan"), ("nan", "b")]
-    assert (log.reading["dropped_rows"], warned(log)) == (2, "")
+    assert [(now, ahead) for now, _, _, ahead, _ in steps(log)[2:]] == [("a", "nan"), ("nan", "b")]
+    assert (log.censored.tolist(), warned(log)) == ([True, True, False, False], "")
 
 
 def test_an_empty_text_state_is_a_state():
@@ -219,7 +219,7 @@ def test_a_workbook_with_a_title_merged_cells_and_other_sheets(tmp_path):
         sheet.append(row)
     sheet.merge_cells("B4:B5")
     book.save(path)
-    expected = [("7", "false", 2.5, "007", False)]
+    expected = [("7", "false", 2.5, "007", False), ("007", "true", 1.234, "007", False)]
     assert steps(read_log(path, time="day")) == expected
     assert read_log(path, one_step=True).rewards.tolist() == [1.234, 2.5]
     book.copy_worksheet(sheet)

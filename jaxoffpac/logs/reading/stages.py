@@ -1,0 +1,163 @@
+"""A sequential trial with one row a person, as a log with one row for each decision.
+
+The state at a stage is the person's history: the stage's number, the columns known so far and the
+earlier actions. So it is Markov by construction.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.labels import MISSING_WORDS, Labels
+from jaxoffpac.logs.log import STAGE, Log, Schema, Stage, States, marks, normalised_weights
+from jaxoffpac.logs.reading import oddities, outcomes
+from jaxoffpac.logs.reading.features import find_categories, read_features
+from jaxoffpac.logs.reading.layout import Layout
+from jaxoffpac.logs.reading.limits import MAX_ACTIONS, check_rows
+from jaxoffpac.logs.reading.table import Table
+
+NO_DECISION = "none"
+"""The action of a person who went on in the trial, and has no action at some stage."""
+OF_LONG_TABLES = (
+    *("state", "action", "time", "one_step", "next_state", "next_features", "terminated"),
+    *("truncated", "last_row", "continuous_actions", "start_states", "starts", "propensity"),
+)
+
+
+def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
+    names, stages = _histories(table, layout)
+    check_rows(table.rows * len(stages), f"the stages of {table.name}")
+    source, people = table, np.arange(table.rows)
+    weights = outcomes.read_weights(table, layout, people, assumptions)
+    if weights is not None:
+        table, weights = table.take(weights > 0), weights[weights > 0]
+    rewards, missing = outcomes.read_rewards(table, layout, np.ones(table.rows, bool), assumptions)
+    blank = np.column_stack([table.among(stage.action, MISSING_WORDS) for stage in stages])
+    if blank[:, 0].any():
+        raise table.fault(stages[0].action, int(blank[:, 0].argmax()), "; expected an action.")
+    # Someone with neither a further action nor an outcome has left.
+    present = ~(missing[:, None] & np.logical_and.accumulate(blank[:, ::-1], 1)[:, ::-1])
+    actions, taken = _actions(table, stages, blank, present)
+
+    decided = [stage.action for stage in stages]
+    measured = [name for name in names[1:] if name not in decided]
+    found = find_categories(table, measured, (), present[:, 0])
+    values = read_features(table, measured, found)
+    oddities.refuse_absurd(table, measured, values)
+    wide = dict(zip(measured, values.T, strict=True)) | dict(zip(decided, taken.T, strict=True))
+    labels = {each.columns[0]: each for each in found} | dict.fromkeys(decided[:-1], actions)
+
+    person, stage = np.nonzero(present)
+    features, categories = np.full((len(person), len(names)), np.nan), []
+    features[:, 0] = stage + 1
+    history = np.array([each.history for each in stages])[stage]
+    for place, name in enumerate(names[1:], 1):
+        known, cells = place < history, wide[name][person]
+        if name in labels:
+            own, cells = _with_unknown(name, labels[name], cells.astype(int), known)
+            categories.append(own)
+        features[:, place] = cells if name in labels else np.where(known, cells, np.nan)
+
+    terminated, last = stage == len(stages) - 1, np.diff(person, append=-1) != 0
+    states, chosen = States(None, features, stage.astype(np.int32)), taken[person, stage]
+    offered = np.zeros((len(stages), len(actions)), bool)
+    offered[stage, chosen] = True
+    owner = layout.unit or layout.episode
+    units = table.groups([owner]) if owner else None
+    if owner and units is not None:
+        table.check_filled([owner], units)
+    used = {"unit": [owner], "features": measured, "action": decided}
+    used |= {"reward": [layout.reward], "weight": [layout.weight]}
+    used = {role: tuple(each) for role, each in used.items() if each and all(each)}
+    rows, episodes = table.positions[person], person.astype(np.int32)
+    return Log(
+        episodes=episodes,
+        states=states,
+        actions=chosen,
+        rewards=np.where(terminated, (-rewards if layout.minimise else rewards)[person], 0.0),
+        next_states=states[np.arange(len(person)) + ~last],
+        terminated=terminated,
+        fixed_starts=None,
+        schema=Schema(Labels((), ()), actions, names, tuple(categories), stages),
+        allowed=offered,
+        reading={
+            "columns": used,
+            "ignored_columns": table.unused([name for each in used.values() for name in each]),
+            "rows": source.rows,
+            "dropped_rows": 0,
+            "episodes": table.rows,
+            "terminated": int(terminated.sum()),
+            "truncated": table.rows - int(terminated.sum()),
+            "assumptions": assumptions,
+            "warnings": [
+                text for each in (actions, *found) for text in oddities.similar_labels(each)
+            ],
+        },
+        rows=rows,
+        next_rows=np.where(last, np.int32(-1), rows),
+        unit_codes=None if units is None else units[person],
+        source=source,
+        sampling_weights=None if weights is None else normalised_weights(weights[person], episodes),
+        missing=marks(missing[person] & terminated),
+        censored=marks(last & ~terminated),
+        minimise=bool(layout.minimise),
+    )
+
+
+def _histories(table: Table, layout: Layout) -> tuple[tuple[str, ...], tuple[Stage, ...]]:
+    """The features in the order in which they become known, and the stages."""
+    defaults = {field.name: field.default for field in dataclasses.fields(Layout)}
+    for name in OF_LONG_TABLES:
+        if (value := getattr(layout, name)) is not defaults[name] and np.size(value):
+            raise InputError(
+                f"--stages reads one row a person, with labels as actions, so "
+                f"--{name.replace('_', '-')} does not apply. Leave one of them out."
+            )
+    names, stages = [STAGE, *layout.features], []
+    for action, *known in layout.stages:
+        names += known
+        stages.append(Stage(action, len(names)))
+        names.append(action)
+    table.require(
+        names[1:], " Name the right one with --stages, as in first=age,sex second=response."
+    )
+    table.require([layout.reward], " Name the right one with --reward.")
+    table.require(layout.ignore)
+    places = [table.place(name) for name in (*names[1:], layout.reward)]
+    for name, place in zip(names[1:], places, strict=False):
+        if name == STAGE:
+            raise InputError(f"--stages needs the name '{STAGE}' for itself. Rename that column.")
+        if place == places[-1]:
+            raise InputError(f"Column '{name}' is the reward, so it cannot be among --stages.")
+        if places.count(place) > 1:
+            raise InputError(
+                f"--stages names '{name}' twice. Name a column once, where it becomes known: "
+                "later stages see all earlier columns and actions."
+            )
+    return tuple(names[:-1]), tuple(stages)
+
+
+def _actions(
+    table: Table, stages: tuple[Stage, ...], blank: np.ndarray, present: np.ndarray
+) -> tuple[Labels, np.ndarray]:
+    """The actions of all stages together, and each person's code at each stage."""
+    read = []
+    for stage, empty, there in zip(stages, blank.T, present.T, strict=True):
+        if empty.all():
+            raise table.fault(stage.action, 0, ", and no other row has an action.")
+        codes, texts = table.take(~empty).labels([stage.action], MAX_ACTIONS)
+        places = np.full(table.rows, -1)
+        places[~empty] = codes
+        read.append((places, texts + [(NO_DECISION,)] * bool((empty & there).any())))
+    labels = Labels.of(["action"], [text for _, texts in read for text in texts])
+    return labels, np.column_stack([labels.find(texts)[places] for places, texts in read])
+
+
+def _with_unknown(
+    name: str, labels: Labels, codes: np.ndarray, known: np.ndarray
+) -> tuple[Labels, np.ndarray]:
+    """A feature's own labels and codes, with the empty label where it is not yet `known`."""
+    texts = [labels.texts[code] for code in np.unique(codes[known])] + [("",)] * (not known.all())
+    own = Labels.of([name], texts)
+    return own, np.where(known, own.find(labels.texts)[codes], own.find([""])[0])
