@@ -1,7 +1,7 @@
 """What a learner is given, and what it returns."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -23,6 +23,8 @@ class Choices:
     """(P,): each place's row of `table`."""
     looks_further: bool = False
     """Whether the policy may depend on columns that the user did not name."""
+    probe: "Callable[[Sequence[str], np.ndarray], Choices] | None" = None
+    """For a function: its choices if each place p had the named columns of place `donors[p]`."""
 
     @property
     def unspent(self) -> np.ndarray:
