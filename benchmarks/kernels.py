@@ -1,11 +1,12 @@
 """How many kernels a step launches on an H100, counted by its compiler on a machine without one.
 
-    uv run --with 'jax-cuda12-plugin[with-cuda]' python benchmarks/kernels.py
+    uv run --with 'jax-cuda12-plugin[with-cuda]' python benchmarks/kernels.py [--deterministic]
 
 The plugin has to be of JAX's own version. The count says nothing about a kernel's speed.
 """
 
 import re
+import sys
 from collections.abc import Callable
 from unittest import mock
 
@@ -15,6 +16,7 @@ from common import save
 from jax.experimental import topologies
 
 import jaxoffpac as jo
+from jaxoffpac.backend.loops import Span
 from jaxoffpac.backend.noise import Clock, Noise
 from jaxoffpac.sweeps import loop
 
@@ -43,21 +45,22 @@ gpu_device_info {{
 }}"""
 LAUNCHES = "fusion", "custom-call", "copy", "scatter", "gather", "sort"
 # The compiler fuses a little differently at each size.
-RUNS, BLOCK = (256, 4_096), 250
+RUNS = 256, 4_096
 ALGORITHMS = {"two_timescale": (jo.TwoTimescale(), 8), "dr_offpac": (jo.DROffPAC(), 16)}
 
 
-def loops(function: Callable, device: jax.Device, *arguments: object) -> tuple[int, int, list[str]]:
-    """The kernels of the loop over steps and of those around it, and the types that it carries."""
+def loops(function: Callable, device: jax.Device, *arguments: object) -> list[int]:
+    """The kernels in the body of each loop that holds no other, in descending order."""
     there = jax.sharding.SingleDeviceSharding(device)
     shapes = jax.eval_shape(lambda: arguments)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), shapes)
     text = jax.jit(function).lower(*placed).compile({"xla_gpu_autotune_level": 0}).as_text() or ""
     names = re.findall(r" while\(.*?body=(%[\w.-]+)", text)
     bodies = [text.partition(f"\n{name} ")[2].partition("\n}")[0] for name in names]
-    (inner,) = (body for body in bodies if " while(" not in body)
-    step, total = (sum(x.count(f" {kind}(") for kind in LAUNCHES) for x in (inner, "".join(bodies)))
-    return step, total - step, re.findall(r"\w+\[([\d,]+)\]", inner.partition("->")[0])
+    inner = (body for body in bodies if " while(" not in body)
+    return sorted(
+        (sum(body.count(f" {kind}(") for kind in LAUNCHES) for body in inner), reverse=True
+    )
 
 
 def count(algorithm: jo.Algorithm, size: int, device: jax.Device) -> dict[str, int]:
@@ -66,7 +69,7 @@ def count(algorithm: jo.Algorithm, size: int, device: jax.Device) -> dict[str, i
         np.arange(size, dtype=np.uint32),
     )
     job, runs = loop.Job(algorithm, source, ()).traceable(), loop.Run(seeds, {})
-    layout = loop.Layout(jax.sharding.Mesh([jax.devices()[0]], loop.RUN_AXIS), size, BLOCK, True)
+    layout = loop.Layout(jax.sharding.Mesh([jax.devices()[0]], loop.RUN_AXIS), size, "xla", True)
     carry = loop.start(layout, job, runs)
     layout = layout._replace(mesh=jax.sharding.Mesh([device], loop.RUN_AXIS))
 
@@ -75,21 +78,20 @@ def count(algorithm: jo.Algorithm, size: int, device: jax.Device) -> dict[str, i
 
     noise = jax.vmap(lambda seed: jo.draw_noise(seed, 8, algorithm.noise_size(source)))(seeds)
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        given = job, runs, carry, Clock.at(0), np.int32(1)
-        step, block, shapes = loops(lambda *x: loop.advance(layout, *x), device, *given)
+        given = job, runs, carry, Span(Clock.at(0), np.int32(1))
+        found = loops(lambda *x: loop.advance(layout, *x)[0], device, *given)
         vmapped = loops(jax.vmap(plain, (None, 0, 0)), device, source, carry.state, noise)[0]
-    # 256 is also the number of pairs, so only the larger size tells which arrays hold runs.
-    own = [shape.split(",") for shape in shapes if str(max(RUNS)) in shape.split(",")]
-    assert own or size < max(RUNS), "The loop's arrays were not found."
+    # One loop takes whole blocks of steps and another the rest. Any third is a serial operation.
     return {
-        "per_step": step,
-        "per_block": block,
+        "per_step": found[0],
         "per_step_under_plain_vmap": vmapped,
-        "short_last_axes": sum(1 < int(shape[-1]) < 128 for shape in own),
+        "other_loops": len(found) - 2,
     }
 
 
 def main() -> None:
+    if deterministic := "--deterministic" in sys.argv:
+        jo.use_deterministic_ops()
     jax.config.update("jax_platforms", "cpu")
     (device,) = topologies.get_topology_desc(
         "h100", "cuda", target_config=H100, topology="1x1x1"
@@ -102,10 +104,8 @@ def main() -> None:
         f"{name}: kernels per step <= {most}": found[name]["per_step"] <= most
         for name, (_, most) in ALGORITHMS.items()
     }
-    targets["no array of runs in the loop ends in a short axis"] = not any(
-        each["short_last_axes"] for each in found.values()
-    )
-    save("kernels", {"jax": jax.__version__, "block": BLOCK, **found}, targets)
+    targets["no serial loop in a step"] = not any(each["other_loops"] for each in found.values())
+    save("kernels" + "_deterministic" * deterministic, {"jax": jax.__version__, **found}, targets)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from jaxoffpac.manifests import MANIFEST, files_in, find_manifest, own_files, wr
 
 # What file browsers leave behind, besides hidden files.
 STRAYS = "Thumbs.db", "desktop.ini"
+# A draft is complete once it has its manifest, and from then on replaces the earlier results.
+DRAFT = ".jaxoffpac-draft"
 
 
 @contextmanager
@@ -39,6 +42,7 @@ def reserved(
 def check_writable(folder: Path, overwrite: bool, names: Iterable[str] = ()) -> None:
     """Refuse, before any work is done, a destination that cannot take the files `names`."""
     check_creatable(folder)
+    finish_saving(folder)
     if is_vacant(folder):
         return
     if not (manifest := find_manifest(folder)):
@@ -67,6 +71,12 @@ def check_writable(folder: Path, overwrite: bool, names: Iterable[str] = ()) -> 
 
 def check_creatable(folder: Path) -> None:
     """Refuse a folder in which no file can be made, with the system's reason."""
+    # `Path` shortens "gs://bucket" to "gs:/bucket". A drive on Windows has one letter.
+    if scheme := re.match(r"([A-Za-z][\w+.-]+):(/|$)", folder.as_posix()):
+        raise InputError(
+            f"Cannot write to a {scheme[1]}:// address, only to a folder. Mount the bucket, as "
+            "with gcsfuse, and give that folder."
+        )
     paths = folder, *folder.absolute().parents
     try:
         nearest = next(path for path in paths if path.exists())
@@ -101,17 +111,29 @@ def output_folder(
     """Yield a draft folder whose files go to `folder`, with a manifest, if the block succeeds."""
     with reserved(folder, kind, overwrite, ()):
         target = folder.resolve()
-        scratch = (target if target.exists() else target.parent) / f".{target.name}.jaxoffpac-draft"
-        shutil.rmtree(scratch, ignore_errors=True)
+        inside, beside = _drafts(target)
+        draft = inside if target.exists() else beside
+        shutil.rmtree(draft, ignore_errors=True)
         try:
-            (draft := scratch / "draft").mkdir(parents=True)
+            draft.mkdir(parents=True)
             yield draft
-            write_manifest(draft, kind, details)
             check_writable(folder, overwrite, files_in(draft))
-            if target.exists() or not _renamed(draft, target):
-                _exchange(target, draft, scratch)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            write_manifest(draft, kind, details)
+        except BaseException:
+            (draft / MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        finish_saving(target)
+
+
+def finish_saving(folder: Path) -> None:
+    """Move a complete draft's files into `folder`. This also ends a save that was killed."""
+    target = folder.resolve()
+    for draft in _drafts(target):
+        if (draft / MANIFEST).is_file() and not draft.is_symlink():
+            with claim(target):
+                if target.exists() or not _renamed(draft, target):
+                    _exchange(target, draft)
 
 
 def remove_output(folder: Path) -> None:
@@ -130,29 +152,25 @@ def _renamed(folder: Path, target: Path) -> bool:
     return True
 
 
-def _exchange(folder: Path, draft: Path, scratch: Path) -> None:
-    """Put the draft's files in place of the folder's own. No other file moves."""
+def _drafts(folder: Path) -> tuple[Path, Path]:
+    """Where the draft of an existing folder lies, and that of a new one."""
+    return folder / DRAFT, folder.parent / f".{folder.name}{DRAFT}"
+
+
+def _exchange(folder: Path, draft: Path) -> None:
+    """Put the draft's files in place of the folder's own. It can start again at any point.
+
+    All old files go before the first new one comes, so that the two are never read together.
+    """
+    listed, waiting = set(find_manifest(draft).get("files", ())), set(files_in(draft)) - {MANIFEST}
     old = {path.relative_to(folder).as_posix() for path in own_files(folder)} - {MANIFEST}
-    new = set(files_in(draft)) - {MANIFEST}
-    with ExitStack() as undo:
-
-        def move(source: Path, target: Path) -> None:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source.replace(target)
-            undo.callback(target.replace, source)
-
-        # After a kill from here on, the folder loads as nothing and can be overwritten.
-        if (folder / MANIFEST).exists():
-            shutil.copyfile(folder / MANIFEST, scratch / MANIFEST)
-            undo.callback((scratch / MANIFEST).replace, folder / MANIFEST)
-        else:
-            folder.mkdir(exist_ok=True)
-            undo.callback((folder / MANIFEST).unlink, missing_ok=True)
-        write_manifest(folder, "fragment", {}, old | new)
-        for name in old:
-            move(folder / name, scratch / "replaced" / name)
-        for name in (*new, MANIFEST):
-            move(draft / name, folder / name)
-        undo.pop_all()
-    for name in old - new:
+    for name in old - (listed - waiting):
+        (folder / name).unlink()
+    for name in (*waiting, MANIFEST):
+        if (parent := (folder / name).parent).resolve() != parent:
+            raise InputError(f"jaxoffpac did not write {parent}, and will not replace it. Move it.")
+        parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(folder / name)
+    shutil.rmtree(draft)
+    for name in old - listed:
         remove_if_empty((folder / name).parent)

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxoffpac.errors import InputError
 
+VERSION = "0.1.0"
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 # Format 1 listed no files.
@@ -28,9 +29,8 @@ def write_manifest(
         "format": FORMAT_VERSION,
         "kind": kind,
         "files": sorted(files_in(folder) if files is None else files),
-        "packages": {
-            name: version(name) for name in ("jaxoffpac", "jax", "flax", "optax", "numpy")
-        },
+        "packages": {"jaxoffpac": VERSION}
+        | {name: version(name) for name in ("jax", "flax", "optax", "numpy")},
     }
     manifest = own | {name: value for name, value in details.items() if name not in own}
     draft = folder / ".jaxoffpac-manifest"

@@ -12,6 +12,7 @@ REPOSITORY = "PUT-THE-GIT-URL-HERE"
 
 CELL = """\
 import importlib.metadata
+import tempfile
 from pathlib import Path
 
 REPOSITORY = "{repository}"  # Written by notebooks/write_install_cells.py.
@@ -32,7 +33,12 @@ if not list(importlib.metadata.distributions(name="jaxoffpac")):
             "Upload the wheel that `uv build --wheel` makes, or clone the repository here, or set "
             "REPOSITORY above to its git URL. Then run this cell again."
         )
-    %pip install --quiet "jaxoffpac[icu-sepsis] @ {{sources[0]}}\""""
+    # Replacing a library would break this kernel, and part JAX from its accelerator's plugin.
+    present = {{found.name: found.version for found in importlib.metadata.distributions()}}
+    kept = ["flax", "jax", "jaxlib", "llvmlite", "matplotlib", "numpy", "pandas", "scipy"]
+    pins = Path(tempfile.mkdtemp(), "pins.txt")
+    pins.write_text("".join(f"{{name}}=={{present[name]}}\\n" for name in kept if name in present))
+    %pip install --quiet --constraint "{{pins}}" "jaxoffpac[gymnax,icu-sepsis] @ {{sources[0]}}\""""
 
 if __name__ == "__main__":
     for path in Path(__file__).parent.glob("*.ipynb"):

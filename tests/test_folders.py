@@ -1,17 +1,22 @@
 """Only what the package wrote is ever replaced, and a bad destination is found before any work."""
 
+import contextlib
+import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxoffpac import folders, locks, npz
+import jaxoffpac as jo
+from jaxoffpac import folders, locks, manifests, npz
 from jaxoffpac.errors import InputError
 
 RELEASED = Path(__file__).with_name("release") / "6f07f2b" / "files.zip"
@@ -105,22 +110,70 @@ def test_a_released_sweep_without_a_policy_file_has_no_claim_to_the_name(tmp_pat
     assert {path.name for path in (tmp_path / "sweep").iterdir()} == {"manifest.json", "new", *kept}
 
 
-@pytest.mark.parametrize("failing", range(1, 8))
-def test_a_failure_at_any_move_leaves_the_earlier_results(tmp_path, monkeypatch, failing):
-    save(tmp_path, {"one": "old", "sub/two": "old"})
-    before, moves, replace = contents(tmp_path), [], Path.replace
+class Killed(BaseException):
+    pass
 
-    def flaky(source, target):
-        moves.append(source)
-        if len(moves) == failing:
-            raise OSError("Input/output error")
-        return replace(source, target)
 
-    monkeypatch.setattr(Path, "replace", flaky)
-    with pytest.raises(OSError, match="Input/output"):
-        save(tmp_path, {"one": "new", "three": "new"})
-    assert before.items() <= contents(tmp_path).items()
-    assert "three" not in contents(tmp_path)
+@pytest.mark.parametrize("earlier", [True, False])
+def test_a_kill_at_any_change_leaves_the_old_or_the_new_results_whole(earlier, tmp_path):
+    old, new = {"one": "old", "sub/two": "old"}, {"one": "new", "sub/three": "new"}
+
+    def killed_at(moment, folder):
+        """From that change on nothing reaches the disk, so no clean-up does."""
+        changes = itertools.count()
+
+        def mortal(change):
+            def call(*given, **named):
+                if next(changes) >= moment:
+                    raise Killed
+                if change is rename:
+                    raise OSError("As on a bucket mount")
+                return change(*given, **named)
+
+            return call
+
+        rename = os.rename
+        names = "rename", "replace", "unlink", "rmdir"
+        dying = mock.patch.multiple(os, **{name: mortal(getattr(os, name)) for name in names})
+        with dying, contextlib.suppress(Killed):
+            save(folder, new)
+            return False
+        return True
+
+    outcomes = []
+    for moment in itertools.count():
+        folder = tmp_path / str(moment) / "out"
+        if earlier:
+            save(folder, old)
+        if not killed_at(moment, folder):
+            break
+        folders.finish_saving(folder)
+        listed = manifests.find_manifest(folder).get("files", ())
+        outcomes.append({name: (folder / name).read_text() for name in listed})
+        save(folder, {"last": ""})
+        assert set(contents(folder)) == {"manifest.json", "last"}
+    first = outcomes.index(new)
+    assert outcomes == [old if earlier else {}] * first + [new] * (len(outcomes) - first)
+    assert 0 < first < len(outcomes) - 3
+
+
+@pytest.mark.parametrize("inner", ["", "policy"])
+def test_a_policy_loads_after_a_kill_among_the_moves(inner, tmp_path):
+    shutil.unpack_archive(RELEASED, tmp_path)
+    draft = shutil.copytree(tmp_path / "network", tmp_path / "table" / folders.DRAFT)
+    manifests.write_manifest(draft, "report", {})
+    (tmp_path / "table" / "policy" / "parameters.npz").unlink()
+    assert jo.load_policy(tmp_path / "table" / inner).schema.features == ("age",)
+
+
+@pytest.mark.parametrize("address", ["gs://bucket/run", "s3://bucket"])
+def test_a_buckets_address_is_refused(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="Mount the bucket"):
+        jo.sweep(jo.TwoTimescale(), jo.problems.aliased(), checkpoint=address)
+    with pytest.raises(InputError, match="Mount the bucket"):
+        save(Path(address), {})
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_unwritable_folder_is_refused_with_the_systems_reason(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import os
 import runpy
+import shlex
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import nbformat
@@ -52,7 +54,12 @@ def installed_by_the_cell(repository="PUT-THE-GIT-URL-HERE", present=()):
     shell = mock.Mock()
     names = {"get_ipython": lambda: shell}
     code = TransformerManager().transform_cell(INSTALL["CELL"].format(repository=repository))
-    with mock.patch("importlib.metadata.distributions", return_value=present):
+
+    def distributions(name=None):
+        found = (SimpleNamespace(name=n, version=v) for n, v in dict(present).items())
+        return [each for each in found if name in (None, each.name)]
+
+    with mock.patch("importlib.metadata.distributions", distributions):
         exec(code, names)
     calls = (call.args for call in shell.run_line_magic.call_args_list)
     return [f"{magic} {line.format(**names)}" for magic, line in calls]
@@ -73,8 +80,11 @@ def test_install_cell_finds_a_wheel_or_a_checkout(file, start, source, tmp_path,
     (tmp_path / file).touch()
     monkeypatch.chdir(tmp_path / start)
     address = (tmp_path / source).as_uri()
-    assert installed_by_the_cell() == [f'pip install --quiet "jaxoffpac[icu-sepsis] @ {address}"']
-    assert installed_by_the_cell(present=["jaxoffpac"]) == []
+    (command,) = installed_by_the_cell(present={"numpy": "2.0.2"})
+    *_, pins, requirement = shlex.split(command)
+    assert requirement == f"jaxoffpac[gymnax,icu-sepsis] @ {address}"
+    assert Path(pins).read_text() == "numpy==2.0.2\n"
+    assert installed_by_the_cell(present={"jaxoffpac": "0.1.0"}) == []
 
 
 def test_install_cell_with_neither_needs_an_address(tmp_path, monkeypatch):

@@ -3,15 +3,21 @@
 Keys are split at every step, `jax.random` draws the samples and `jax.grad` gives the gradients.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from baselines.task import BATCH, DR_OFFPAC, FLOW_STEP, TWO_TIMESCALE, Task, Trainer
+
+HIDDEN = 32
+
+Model = Callable[[Any, Array], Array]
 
 
 def trainer(step: Callable[[Array, Any, Array], Any], first: Any, seeds: int) -> Trainer:
@@ -25,28 +31,60 @@ def trainer(step: Callable[[Array, Any, Array], Any], first: Any, seeds: int) ->
         return jax.lax.fori_loop(0, steps, body, (key, first))[1][0]
 
     compiled = jax.jit(jax.vmap(train, (0, None)))
-    return lambda steps: np.asarray(compiled(jax.random.split(jax.random.key(0), seeds), steps))
+    return lambda steps: jax.device_get(compiled(jax.random.split(jax.random.key(0), seeds), steps))
 
 
-def two_timescale(task: Task, seeds: int) -> Trainer:
-    successors, probabilities, rewards, phi = map(jnp.asarray, task[:4])
+def actor_critic(
+    task: Task, seeds: int, logits: Model, value: Model, theta: Any, omega: Any
+) -> Trainer:
+    """Two time-scale actor-critic, with models from weights and a state's number to outputs."""
+    successors, probabilities, rewards = map(jnp.asarray, task[:3])
     settings, log_probabilities = TWO_TIMESCALE, jnp.log(probabilities)
 
     def step(t: Array, state: Any, key: Array) -> Any:
         theta, omega, eta, s = state
         action_key, move_key = jax.random.split(key)
-        a = jax.random.categorical(action_key, theta @ phi[s])
+        a = jax.random.categorical(action_key, logits(theta, s))
         following = successors[s, a, jax.random.categorical(move_key, log_probabilities[s, a])]
-        delta = rewards[s, a] - eta + (phi[following] - phi[s]) @ omega
-        score = jax.grad(lambda theta: jax.nn.log_softmax(theta @ phi[s])[a])(theta)
+        here, slope = jax.value_and_grad(value)(omega, s)
+        delta = rewards[s, a] - eta + value(omega, following) - here
+        score = jax.grad(lambda theta: jax.nn.log_softmax(logits(theta, s))[a])(theta)
         slow, fast = (1.0 + t) ** -settings.sigma, (1.0 + t) ** -settings.nu
-        omega += fast * delta * phi[s]
-        omega *= jnp.minimum(1, settings.radius / jnp.linalg.norm(omega))
-        theta += settings.actor_step * slow * delta * score
+        omega = optax.tree.add_scale(omega, fast * delta, slope)
+        omega = optax.tree.scale(jnp.minimum(1, settings.radius / optax.tree.norm(omega)), omega)
+        theta = optax.tree.add_scale(theta, settings.actor_step * slow * delta, score)
         return theta, omega, eta + fast * (rewards[s, a] - eta), following
 
-    theta = jnp.zeros((rewards.shape[1], phi.shape[1]))
-    return trainer(step, (theta, theta[0], rewards.mean(), jnp.int32(0)), seeds)
+    return trainer(step, (theta, omega, rewards.mean(), jnp.int32(0)), seeds)
+
+
+def two_timescale(task: Task, seeds: int) -> Trainer:
+    phi = jnp.asarray(task.state_features)
+    theta = jnp.zeros((task.rewards.shape[1], phi.shape[1]))
+
+    def linear(weights: Array, s: Array) -> Array:
+        return weights @ phi[s]
+
+    return actor_critic(task, seeds, linear, linear, theta, theta[0])
+
+
+def two_timescale_tables(task: Task, seeds: int) -> Trainer:
+    theta = jnp.zeros(task.rewards.shape)
+    return actor_critic(task, seeds, operator.getitem, operator.getitem, theta, theta[:, 0])
+
+
+def two_timescale_networks(task: Task, seeds: int) -> Trainer:
+    phi = jnp.asarray(task.state_features)
+    hidden = jax.random.normal(jax.random.key(0), (HIDDEN, phi.shape[1])), jnp.zeros(HIDDEN)
+
+    def network(weights: tuple[Array, ...], s: Array) -> Array:
+        inner, inner_bias, outer, outer_bias = weights
+        return outer @ jnp.tanh(inner @ phi[s] + inner_bias) + outer_bias
+
+    def first(*outputs: int) -> tuple[Array, ...]:
+        return *hidden, jnp.zeros((*outputs, HIDDEN)), jnp.zeros(outputs)
+
+    return actor_critic(task, seeds, network, network, first(task.rewards.shape[1]), first())
 
 
 def dr_offpac(task: Task, seeds: int) -> Trainer:

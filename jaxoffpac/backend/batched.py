@@ -1,4 +1,4 @@
-"""A function with two implementations: one that can be differentiated, and a quicker one for `vmap`.
+"""A function with two implementations: a differentiable one, and a quicker one for `vmap`.
 
 `jax.custom_batching.custom_vmap` has no reverse mode, and would trace the quick one again for each
 `vmap` around it. A primitive gathers all the batch axes first, and traces once, at lowering.
@@ -82,12 +82,17 @@ def _batch(
         return jax.lax.collapse(jnp.broadcast_to(array, (axis.size, runs, *array.shape[2:])), 0, 2)
 
     now = tuple(own or dim is not None for own, dim in zip(mapped, dims, strict=True))
-    found = _runs.bind(*map(merged, arrays, dims, mapped), implementations=implementations, mapped=now)
+    found = _runs.bind(
+        *map(merged, arrays, dims, mapped), implementations=implementations, mapped=now
+    )
     return [leaf.reshape(axis.size, runs, *leaf.shape[1:]) for leaf in found], [0] * count
 
 
 def _differentiate(
-    arrays: Sequence[Array], tangents: Sequence[Any], implementations: Implementations, mapped: Mapped
+    arrays: Sequence[Array],
+    tangents: Sequence[Any],
+    implementations: Implementations,
+    mapped: Mapped,
 ) -> tuple[Sequence[Array], Sequence[Array]]:
     moved = {at: tangent for at, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 

@@ -91,7 +91,10 @@ def _with_xla(
     whole, rest = jnp.divmod(span.steps, BLOCK)
     if platform == "cpu":
         return jax.lax.fori_loop(
-            0, whole + 1, lambda at, now: together(at, jnp.where(at < whole, BLOCK, rest), now), carry
+            0,
+            whole + 1,
+            lambda at, now: together(at, jnp.where(at < whole, BLOCK, rest), now),
+            carry,
         )
     # A GPU waits for the host after each turn of a loop whose length is not a constant.
     carry = jax.lax.fori_loop(0, whole, lambda at, now: together(at, BLOCK, now), carry)

@@ -68,9 +68,9 @@ def _load(name: str, flags: list[str]) -> Callable[[], None]:
         lines = [f"  {command:12} {purpose}" for command, purpose in COMMANDS.items()]
         return lambda: print("usage: jaxoffpac COMMAND [--help] ...\n", *lines, sep="\n")
     if name == "--version":
-        from importlib.metadata import version
+        from jaxoffpac.manifests import VERSION
 
-        return lambda: print(version("jaxoffpac"))
+        return lambda: print(VERSION)
     if name not in COMMANDS:
         raise InputError(f"Unknown command '{name}'. Choose from {', '.join(COMMANDS)}.")
     import tyro

@@ -59,6 +59,8 @@ def collect(
         raise InputError(
             f"Expected an MDP or a Gymnasium environment, not {type(problem).__name__}."
         )
+    if hasattr(problem, "single_action_space"):
+        raise InputError("collect plays one environment, not a vector of them. Use gymnasium.make.")
     if not (policy is None or callable(policy)):
         raise InputError("For an environment, policy is a function from observation to action.")
     limit = max_steps or _time_limit(problem) or EPISODIC_STEPS

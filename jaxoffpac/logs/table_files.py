@@ -1,5 +1,7 @@
 """Data frames as CSV, TSV or Parquet files: written whole, and never silently overwritten."""
 
+import csv
+import re
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,26 +27,38 @@ def check_table_path(path: Path, overwrite: bool, *inputs: Path) -> None:
 
 def write_table(frame: "pd.DataFrame", path: Path, overwrite: bool = False) -> None:
     """Write `frame`, whose text columns must be categorical."""
-    import duckdb
+    import pyarrow as pa
+    from pyarrow import parquet
 
     check_table_path(path, overwrite)
     suffix = path.suffix.lower()
-    if suffix not in PARQUET_SUFFIXES:
-        texts = frame.select_dtypes("category")
-        frame = frame.copy(deep=False)
-        for name in texts:
-            frame[name] = frame[name].map(as_cell)
-        frame = frame.rename(columns=as_cell)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent.absolute()) as scratch:
         draft = Path(scratch, "table")
-        database = duckdb.connect()
-        database.execute("SET enable_progress_bar = false")
         try:
             if suffix in PARQUET_SUFFIXES:
-                database.from_df(frame).write_parquet(str(draft))
+                table = pa.Table.from_pandas(frame, preserve_index=False)
+                plain = [(x.name, getattr(x.type, "value_type", x.type)) for x in table.schema]
+                parquet.write_table(table.cast(pa.schema(plain)), draft)
             else:
-                database.from_df(frame).write_csv(str(draft), sep="\t" if suffix == ".tsv" else ",")
-        except duckdb.IOException as error:
+                _write_text(frame, draft, "\t" if suffix == ".tsv" else ",")
+        except OSError as error:
             raise InputError(f"Cannot write {path}: {error}") from error
         draft.replace(path)
+
+
+def _write_text(frame: "pd.DataFrame", path: Path, separator: str) -> None:
+    import pyarrow as pa
+    from pyarrow.csv import WriteOptions, write_csv
+
+    frame, special = frame.copy(deep=False), re.compile(f'["\r\n{separator}]')
+    quoting = "none"  # Arrow quotes either all text or none.
+    for name in frame.select_dtypes("category"):
+        if any(special.search(str(label)) for label in frame[name].cat.categories):
+            quoting = "needed"
+        frame[name] = frame[name].map(as_cell, na_action="ignore")
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=separator, lineterminator="\n").writerow(map(as_cell, frame))
+        file.flush()
+        options = WriteOptions(include_header=False, delimiter=separator, quoting_style=quoting)
+        write_csv(pa.Table.from_pandas(frame, preserve_index=False), file.buffer, options)

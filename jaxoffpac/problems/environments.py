@@ -16,6 +16,7 @@ from jaxoffpac import checks
 from jaxoffpac.backend.noise import as_key
 from jaxoffpac.errors import InputError, import_extra
 from jaxoffpac.models.networks import Scaling
+from jaxoffpac.problems.programs import Identified, program_of
 from jaxoffpac.problems.simulator import Move
 
 if TYPE_CHECKING:
@@ -90,9 +91,23 @@ class Environment(struct.PyTreeNode):
         """A copy that subtracts `penalty` from the reward of every terminating step."""
         return self.replace(termination_penalty=checks.numbers("termination_penalty", penalty))
 
+    def identified(self) -> Self:
+        """A copy that equals any other that computes the same, so that `jit` compiles one."""
+        if isinstance(self.step, Identified):
+            return self
+
+        def transition(key: Array) -> object:
+            state, observation = self.reset(key)
+            action = random_action(self, key)
+            return state, observation, self.step(jax.random.fold_in(key, 1), state, action)
+
+        program = program_of(transition, jax.random.key(0))
+        reset, step = (Identified(program, function) for function in (self.reset, self.step))
+        return self.replace(reset=reset, step=step)
+
     def check_discount(self, gamma: float) -> None:
         """Refuse a discount under which the return has no end in sight."""
-        if checks.discount(gamma) == 1 and not np.any(_explore(self)[2].terminated):
+        if checks.discount(gamma) == 1 and not np.any(_explore(self.identified())[2].terminated):
             raise InputError(
                 f"gamma is 1, but no episode terminated in {EXPLORING_STEPS:,} random steps, and a "
                 "time limit does not end the return. Use a gamma below 1."
@@ -114,7 +129,7 @@ class World(struct.PyTreeNode):
     @classmethod
     def explored(cls, environment: Environment) -> tuple[Self, np.ndarray]:
         """The world, scaled to the observations that random actions produce, and their rewards."""
-        observations, _, moves = explore(environment)
+        observations, _, moves = explore(environment := environment.identified())
         return cls(environment, Scaling.of(observations)), np.asarray(moves.reward)
 
     def begin(self, key: Array) -> Position:
@@ -159,7 +174,7 @@ def random_action(environment: Environment, key: Array) -> Array:
 
 def explore(environment: Environment) -> tuple[np.ndarray, np.ndarray, Move]:
     """The observations, actions and moves of one walk with random actions, on the host."""
-    observations, actions, moves = jax.device_get(_explore(environment))
+    observations, actions, moves = jax.device_get(_explore(environment.identified()))
     observations = checks.numbers("The environment's observations", observations)
     rewards = checks.numbers("The environment's rewards", moves.reward)
     return observations, actions, moves._replace(reward=rewards)

@@ -99,12 +99,18 @@ class AcceleratorCheck:
         return "\n".join(lines)
 
 
-def check_accelerator(seeds: int | None = None, seconds: float = 1.0) -> AcceleratorCheck:
+def check_accelerator(
+    seeds: int | None = None, seconds: float = 1.0, rehearse: bool = False
+) -> AcceleratorCheck:
     """Run short sweeps on JAX's devices and on the CPU, compare their policies, and time them.
 
     Args:
         seeds: How many run on the devices. By default 8,192 on each accelerator.
         seconds: The least time for which each sweep is timed.
+        rehearse: Without an accelerator, compare the CPU with itself.
+
+    Raises:
+        InputError: If JAX found no accelerator, and this is no rehearsal.
     """
     on_cpu = jax.default_backend() == "cpu"
     if seeds is None:
@@ -112,13 +118,19 @@ def check_accelerator(seeds: int | None = None, seconds: float = 1.0) -> Acceler
     if not checks.is_count(seeds):
         raise InputError(f"seeds is {seeds!r}; expected a whole number from 1 upwards.")
     seconds = checks.non_negative("seconds", checks.numbers("seconds", seconds, ())).item()
+    if on_cpu and not rehearse:
+        raise InputError(
+            "JAX found no accelerator. Install JAX's build for your GPU or TPU; in Colab, choose "
+            "one under Runtime > Change runtime type. To try the check on the CPU, use --rehearse "
+            "(rehearse=True in Python)."
+        )
     reference, rows = _on_the_cpu(seconds), {}
     for name, trial in TRIALS.items():
         learned, speed = _measure(trial, seeds, seconds)
         difference = _difference(learned, reference[name][: len(learned)])
         rows[name] = Row(difference, speed, float(reference[f"speed of {name}"]))
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}"
-    note = "JAX found no accelerator, so the CPU is compared with itself: " * on_cpu
+    note = "A rehearsal with no accelerator, which compares the CPU with itself: " * on_cpu
     return AcceleratorCheck(note + devices, seeds, rows)
 
 
@@ -144,9 +156,7 @@ def _measure(trial: Trial, seeds: int, seconds: float) -> tuple[np.ndarray, floa
     shortest = run(STEPS)[1]
     while extra <= seconds:
         steps *= 4
-        # Only a second run counts, since the first may have compiled for its length.
-        if run(steps)[1] - shortest > seconds:
-            extra = run(steps)[1] - shortest
+        extra = run(steps)[1] - shortest
     learned = policies.reshape(len(policies), -1) - 1 / problem.shape[1]
     return learned, seeds * (steps - STEPS) * trial.transitions / extra
 

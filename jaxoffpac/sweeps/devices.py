@@ -18,8 +18,14 @@ from jaxoffpac.sweeps.loop import RUN_AXIS
 
 # The rest is for the compiler, the results and everything else on the machine.
 USABLE_MEMORY_SHARE = 0.6
-# It also turns off the timing of candidate kernels, which may pick others in each process.
-DETERMINISTIC_FLAG = "--xla_gpu_deterministic_ops=true"
+# What an accelerator is taken to have free if its allocator does not say: little, for any in use.
+UNREPORTED_BYTES = 4e9
+DETERMINISTIC_FLAGS = (
+    # It also turns off the timing of candidate kernels, which may pick others in each process.
+    "--xla_gpu_deterministic_ops=true",
+    # Without this, each deterministic scatter is a serial loop.
+    "--xla_gpu_enable_scatter_determinism_expander=true",
+)
 
 T = TypeVar("T")
 
@@ -39,10 +45,11 @@ def use_deterministic_ops() -> None:
     # JAX has no public way to ask, and XLA reads its flags only once.
     from jax._src.xla_bridge import backends_are_initialized
 
-    if DETERMINISTIC_FLAG in (flags := os.environ.get("XLA_FLAGS", "")).split():
+    flags = os.environ.get("XLA_FLAGS", "")
+    if not (missing := [flag for flag in DETERMINISTIC_FLAGS if flag not in flags.split()]):
         return
     if not backends_are_initialized():
-        os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC_FLAG}".strip()
+        os.environ["XLA_FLAGS"] = " ".join([flags, *missing]).strip()
     elif jax.default_backend() == "gpu":
         raise _too_late("use_deterministic_ops")
 
@@ -63,10 +70,13 @@ def mesh_for(runs: int) -> Mesh:
 def usable_memory(mesh: Mesh) -> float:
     """The bytes that a sweep may fill on each device."""
     device = mesh.local_devices[0]
-    if statistics := device.memory_stats():
-        free = statistics["bytes_limit"] - statistics["bytes_in_use"]
-    else:
+    statistics = device.memory_stats() or {}
+    if "bytes_limit" in statistics:
+        free = statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    elif device.platform == "cpu":
         free = free_memory() / len(mesh.local_devices)
+    else:
+        free = UNREPORTED_BYTES
     return -agree(-USABLE_MEMORY_SHARE * free)[0]
 
 

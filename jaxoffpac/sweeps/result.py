@@ -116,7 +116,9 @@ class SweepResult:
     @property
     def loop(self) -> str:
         """`native` or `xla`, and why. If cells differ it lists each, those on XLA's loop first."""
-        return self.description.get("loop", "unknown: the release that saved it did not record that")
+        return self.description.get(
+            "loop", "unknown: the release that saved it did not record that"
+        )
 
     def statistics(
         self,

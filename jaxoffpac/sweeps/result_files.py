@@ -7,7 +7,7 @@ import numpy as np
 from flax import serialization, traverse_util
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.folders import output_folder
+from jaxoffpac.folders import finish_saving, output_folder
 from jaxoffpac.manifests import read_manifest
 from jaxoffpac.npz import read_arrays, write_arrays
 from jaxoffpac.spreadsheets import as_cell
@@ -46,6 +46,7 @@ def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
 
 def read(folder: Path) -> dict:
     """The fields of the result that `write` wrote."""
+    finish_saving(folder)
     description = read_manifest(folder, KIND)
     try:
         flat = read_arrays(folder / "arrays.npz")

@@ -51,7 +51,9 @@ def train(
     if is_problem(source) and not has_own_prepare(algorithm):
         raise InputError("train takes a source, not a problem. Pass algorithm.prepare(problem).")
     if is_traced(steps) or is_traced(records):
-        raise InputError("steps and records must be static. Close over them, or mark them so in jit.")
+        raise InputError(
+            "steps and records must be static. Close over them, or mark them so in jit."
+        )
     steps = whole("steps", steps, MAX_STEPS)
     records = whole("records", records, min(steps, MAX_RECORDS))
     if steps > records * MAX_STEPS_PER_RECORD:
@@ -91,7 +93,9 @@ def _train(job: Job, seed: Array, steps: int, records: int) -> tuple[Any, Info]:
 
         return jax.tree.leaves(_many_runs(job_of, seeds, varied, ends, platform))
 
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in (seed, *arrays)]
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in (seed, *arrays)
+    ]
     traced, results = jax.make_jaxpr(single, return_shape=True)(*shapes)
     # The primitive sees only its operands: neither a value that a function closes over, as a
     # schedule may, nor an effect such as printing.

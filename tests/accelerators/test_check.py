@@ -1,6 +1,7 @@
 """The check of a user's accelerator. Its notebook runs it whole, with the second process."""
 
 import os
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -34,14 +35,27 @@ def test_the_command_fails_if_the_results_differ(spoil, agrees, learned, monkeyp
     monkeypatch.setattr(accelerator, "TRIALS", {NAME: accelerator.TRIALS[NAME]})
     monkeypatch.setattr(accelerator, "_on_the_cpu", lambda _: reference)
     if agrees:
-        assert main(["accelerator", "--seconds", "0"]) == 0
+        assert main(["accelerator", "--seconds", "0", "--rehearse"]) == 0
     else:
         with pytest.raises(SystemExit, match="1"):
-            main(["accelerator", "--seconds", "0"])
+            main(["accelerator", "--seconds", "0", "--rehearse"])
     printed = capsys.readouterr().out
     assert ("DIFFERS" in printed) != agrees
     assert "no accelerator" in printed
     assert "1.23e+03" in printed
+
+
+def test_the_check_fails_without_an_accelerator(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    assert main(["accelerator"]) == 2
+    assert "found no accelerator" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("statistics", [None, {"bytes_in_use": 0}])
+def test_an_accelerator_without_statistics_is_not_sized_by_the_host(statistics, monkeypatch):
+    monkeypatch.setattr(devices, "free_memory", lambda: 1e12)
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: statistics)
+    assert 1e9 < devices.usable_memory(SimpleNamespace(local_devices=[gpu])) < 4e9
 
 
 @pytest.mark.parametrize("wrong", [{"seeds": 0}, {"seconds": -1}, {"seconds": np.inf}])
@@ -51,13 +65,13 @@ def test_a_bad_request_is_refused(wrong):
 
 
 def test_the_deterministic_flag_joins_the_users_own_once(monkeypatch):
-    name = devices.DETERMINISTIC_FLAG.removeprefix("--").removesuffix("=true")
-    assert accepted({name: True})
+    for flag in devices.DETERMINISTIC_FLAGS:
+        assert accepted({flag.removeprefix("--").removesuffix("=true"): True})
     monkeypatch.setenv("XLA_FLAGS", "--mine")
     monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
     jo.use_deterministic_ops()
     jo.use_deterministic_ops()
-    assert os.environ["XLA_FLAGS"] == f"--mine --{name}=true"
+    assert os.environ["XLA_FLAGS"].split() == ["--mine", *devices.DETERMINISTIC_FLAGS]
 
 
 def test_a_gpu_that_has_started_cannot_be_made_deterministic(monkeypatch):

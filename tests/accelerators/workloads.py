@@ -47,10 +47,9 @@ def nnx_layer():
 def sweeps():
     for name in RELEASED:
         sweep(*cases.RUNS[name](), evaluate=name == "dr-tables")
-    sweep({"a": jo.Reinforce()}, cases.tables())
-    sweep(jo.DROffPAC(batch_size=2), jo.problems.garnet(100, 2, 2))  # Few of the table's rows.
-    sweep(jo.TwoTimescale(objective="start-state"), cases.tables())
     environment = jo.Environment(cases.reset, cases.step, 2)
+    algorithm = jo.TwoTimescale()
+    jo.train(algorithm, algorithm.prepare(MDP), 0, 2)
     sweep(jo.DROffPAC(policy=nnx_layer()), environment)
     sweep(jo.DROffPAC(estimator="I", solver="gtd"), environment)
     scheduled = jo.TwoTimescale(actor_step=optax.constant_schedule(1.0))

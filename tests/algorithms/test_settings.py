@@ -73,7 +73,9 @@ def test_those_cases_cover_every_number():
 
 
 def test_a_source_that_was_prepared_for_other_choices_is_refused():
-    with pytest.raises(jo.InputError, match="prepared with estimator='DR', and the algorithm has 'I'"):
+    with pytest.raises(
+        jo.InputError, match="prepared with estimator='DR', and the algorithm has 'I'"
+    ):
         jo.train(jo.DROffPAC(estimator="I"), jo.DROffPAC().prepare(MDP), 0, 1)
 
 

@@ -1,4 +1,4 @@
-"""Loops with the runs in lanes against plain ones, on each kind of operation and on whole steps."""
+"""The native loop against XLA's, on each kind of operation and on whole steps."""
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +7,12 @@ import pytest
 from jax import lax
 
 import jaxoffpac as jo
-from jaxoffpac.backend import lanes
 from jaxoffpac.backend.native import linking, loop
 from jaxoffpac.backend.native.programs import Unsupported
 from jaxoffpac.backend.sampling import add_at, take
-from jaxoffpac.backend.native.stages import Blocks
+
+# Both compilers work as hard here as they do for users.
+pytestmark = pytest.mark.optimised
 
 RANDOM = np.random.default_rng(0)
 SHARED = RANDOM.normal(size=(37, 5)).astype(np.float32)
@@ -21,29 +22,37 @@ WHOLE = np.int32([0, 1, -1, 7, -7, 31, 32, 40, 2**31 - 1, -(2**31)])
 RUNS = 2, 19
 
 
-def natively(step, settings, carry, steps, backend=loop):
-    length = min(steps, 2)
-    blocks = Blocks(steps // length, length, lambda number: [number * length + jnp.arange(length)])
+@pytest.fixture(autouse=True, params=["host", pytest.param("AVX2", marks=pytest.mark.exhaustive)])
+def processor(request, monkeypatch):
+    """LLVM lowers wide vectors in other ways for a processor that lacks them."""
+    if request.param == "AVX2":
+        linking._host()
+        monkeypatch.setattr(linking, "_host", lambda: ("haswell", ""))
+
+
+def natively(step, settings, carry, steps):
+    def ticks(first, length):
+        return [first + jnp.arange(length)]
 
     def scan(settings, carry):
-        first = jax.tree.map(lambda leaf: leaf[0], (settings, carry, blocks.ticks(0)))
-        return backend.scan(jax.make_jaxpr(step)(*first), settings, carry, blocks)
+        first = jax.tree.map(lambda leaf: leaf[0], (settings, carry, ticks(0, 1)))
+        return loop.scan(jax.make_jaxpr(step)(*first), settings, carry, steps, ticks)[0]
 
     return jax.jit(scan)(settings, carry)
 
 
-def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5, backend=loop):
+def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5):
     def scan(settings, carry):
         ticks = [jnp.arange(steps)]
         return lax.scan(lambda now, tick: (step(settings, now, tick), None), carry, ticks)[0]
 
     expected = jax.jit(jax.vmap(scan))(settings, carry)
-    for at, found in enumerate(natively(step, settings, carry, steps, backend)):
+    for at, found in enumerate(natively(step, settings, carry, steps)):
         tolerances = {"rtol": 3e-6, "atol": atol} if found.dtype.kind == "f" else {"rtol": 0}
         np.testing.assert_allclose(found, expected[at], err_msg=f"leaf {at}", **tolerances)
 
 
-def assert_results(function, *arrays, atol=2e-5, backend=loop):
+def assert_results(function, *arrays, atol=2e-5):
     """`arrays` are part of the carry, so that XLA cannot take the work upon itself."""
     shapes = jax.eval_shape(jax.vmap(function), *arrays)
     carry = [*arrays, *(np.zeros(each.shape, each.dtype) for each in shapes)]
@@ -51,7 +60,7 @@ def assert_results(function, *arrays, atol=2e-5, backend=loop):
     def step(settings, carry, ticks):
         return [*carry[: len(arrays)], *function(*carry[: len(arrays)])]
 
-    assert_as_in_xla(step, [np.arange(len(arrays[0]))], carry, atol=atol, backend=backend)
+    assert_as_in_xla(step, [np.arange(len(arrays[0]))], carry, atol=atol)
 
 
 def normal(*shape):
@@ -112,15 +121,15 @@ def test_indexing_within_and_beyond_the_bounds(runs):
     assert_results(function, normal(runs, 37, 5), *map(np.int32, places))
 
 
-@pytest.mark.parametrize(("runs", "backend"), [(2, loop), (19, loop), (5, lanes)])
-def test_plain_indexing_beyond_the_bounds_is_as_in_xla(runs, backend):
+@pytest.mark.parametrize("runs", RUNS)
+def test_plain_indexing_beyond_the_bounds_is_as_in_xla(runs):
     def function(x, at):
         slope = jax.grad(lambda x: (x[at] ** 2).sum())(x)
         short, long = (lax.dynamic_slice(SHARED[:, 0], at[:1], (n,)) for n in (4, 36))
         return [x[at], x[at.astype(np.uint8)], slope, short + long[:4]]
 
     places = np.int32(RANDOM.integers(-15, 15, (runs, 6)))
-    assert_results(function, normal(runs, 5), places, backend=backend)
+    assert_results(function, normal(runs, 5), places)
 
 
 def test_products_of_flags_and_of_mixed_types():
@@ -132,12 +141,12 @@ def test_products_of_flags_and_of_mixed_types():
     assert_results(function, normal(2, 7, 5), np.int32(RANDOM.integers(-20, 20, (2, 5))))
 
 
-def test_the_accelerators_scan_keeps_an_operation_with_a_small_and_a_large_result():
-    def step(settings, carry, ticks):
-        last, each = lax.scan(lambda x, _: (x / 2 + 1, x), ticks[0] * 1.0, None, 12)
-        return [carry[0] + last * each]
-
-    assert_as_in_xla(step, [normal(3)], [normal(3, 12)], steps=4, backend=lanes)
+@pytest.mark.parametrize("steps", [0, loop.BLOCK, loop.BLOCK + 3])
+def test_every_step_is_taken_once_across_blocks(steps):
+    (found,) = natively(
+        lambda _, x, tick: [x[0] + tick[0] + 1], [np.zeros(1)], [np.int32([0])], steps
+    )
+    assert found == steps * (steps + 1) // 2
 
 
 @pytest.mark.parametrize("runs", RUNS)
@@ -153,7 +162,7 @@ def test_updates_in_place_read_the_carry_from_before_the_step(runs):
     assert_as_in_xla(step, [normal(runs)], carry, steps=4)
 
 
-def test_the_accelerators_scan_hoists_and_indexes_correctly():
+def test_work_that_needs_no_state_is_hoisted_correctly():
     def step(settings, carry, ticks):
         (rate,), (vector, places, _), (tick,) = settings, carry, ticks
         early = (jnp.arange(2) + tick) % 7
@@ -162,11 +171,10 @@ def test_the_accelerators_scan_hoists_and_indexes_correctly():
         return [moved + tallies + jnp.sin(rate * tick), (places + tick) % 7, tick]
 
     carry = [normal(3, 7), np.int32(RANDOM.integers(0, 7, (3, 5))), np.zeros(3, np.int32)]
-    assert_as_in_xla(step, [normal(3)], carry, steps=4, backend=lanes)
+    assert_as_in_xla(step, [normal(3)], carry, steps=4)
 
 
-@pytest.mark.parametrize("backend", [loop, lanes])
-def test_a_users_own_derivatives_and_double_precision(backend, float64):
+def test_a_users_own_derivatives_and_double_precision(float64):
     doubled = jax.custom_vjp(lambda x: 2 * x)
     doubled.defvjp(lambda x: (2 * x, None), lambda _, change: (change,))
 
@@ -174,7 +182,7 @@ def test_a_users_own_derivatives_and_double_precision(backend, float64):
         (x,), rate = carry, jax.checkpoint(jnp.sin)(doubled(settings[0]))
         return [jnp.exp(-doubled(x)).at[x.argmax()].add(rate) * jax.nn.relu(x[ticks[0]] + 1)]
 
-    assert_as_in_xla(step, [RANDOM.random(7)], [RANDOM.random((7, 5))], 4, 1e-12, backend)
+    assert_as_in_xla(step, [RANDOM.random(7)], [RANDOM.random((7, 5))], 4, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -193,9 +201,9 @@ def test_other_programs_are_left_to_xla(step):
         natively(lambda _, x, __: [step(x[0])], [np.zeros(8)], [normal(8, 60)], 1)
 
 
-def test_an_interface_that_xla_refuses_is_left_with_a_warning(monkeypatch):
+def test_an_interface_that_xla_refuses_is_left_to_xla(monkeypatch):
     monkeypatch.setattr(linking, "VERSION", (99, 0))
-    with pytest.warns(UserWarning, match="slower"), pytest.raises(Unsupported):
+    with pytest.raises(Unsupported, match="loading it failed"):
         natively(lambda _, x, __: [2 * x[0]], [np.zeros(1)], [normal(1)], 1)
 
 
@@ -218,12 +226,12 @@ FEATURES |= {role: normal(7, 3, 4) for role in ("q", "ratio", "grad_q", "grad_ra
     ("algorithm", "features"),
     [(jo.TwoTimescale(), FEATURES), (jo.DROffPAC(batch_size=20, optimizer="sgd"), {})],
 )
-def test_a_run_is_the_same_alone_and_in_a_lane_and_close_to_xlas(algorithm, features, monkeypatch):
-    problem, done = jo.problems.garnet(7, 3, 2).with_features(**features), []
-    monkeypatch.setattr(linking, "_handler", lambda *x, f=linking._handler: done.append(1) or f(*x))
+def test_a_run_is_the_same_alone_and_in_a_lane_and_close_to_xlas(algorithm, features):
+    problem = jo.problems.garnet(7, 3, 2).with_features(**features)
     options = {"steps": 30, "record_every": 30, "evaluate": False, "progress": False}
-    alone, together = (jo.sweep(algorithm, problem, seeds=n, **options).params[0] for n in (1, 8))
-    assert len(done) == 2
+    alone, together = (
+        jo.sweep(algorithm, problem, seeds=n, loop="native", **options).params[0] for n in (1, 8)
+    )
     np.testing.assert_array_equal(alone, together)
 
     source = algorithm.prepare(problem)

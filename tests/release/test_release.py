@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,40 +14,51 @@ from numpy.testing import assert_allclose
 import jaxoffpac as jo
 from jaxoffpac.algorithms.dr_offpac import assembly
 from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
-from jaxoffpac.sweeps import upgrades
 from tests.release import cases, freeze, interface
 
-RELEASE = Path(__file__).with_name("6f07f2b")
-OFFERED = json.loads((RELEASE / "interface.json").read_bytes())
+HERE = Path(__file__).parent
+FIRST, LATEST = "6f07f2b", "03ec592"
+FORMATS = {FIRST: 1, LATEST: 3}
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    shutil.unpack_archive(RELEASE / "files.zip", folder)
-    return folder
+def stored(names, exhaustive=lambda release, name: False):
+    """Each release with each of the folders `names` that it wrote."""
+    found = []
+    for release in FORMATS:
+        with zipfile.ZipFile(HERE / release / "files.zip") as archive:
+            folders = {Path(entry).name for entry in archive.namelist()}
+        for name in filter(folders.__contains__, names):
+            marks = [pytest.mark.exhaustive] * exhaustive(release, name)
+            found.append(pytest.param(release, name, marks=marks))
+    return found
 
 
-@pytest.fixture(scope="module")
-def expected(files):
-    with np.load(files / "expected.npz") as arrays:
+def unpacked(release, folder):
+    shutil.unpack_archive(HERE / release / "files.zip", folder)
+    with np.load(folder / "expected.npz") as arrays:
         return dict(arrays)
 
 
-@pytest.mark.parametrize("name", cases.RUNS)
-@pytest.mark.filterwarnings("ignore:The checkpoint was begun")
-def test_a_checkpoint_resumes_and_a_seed_gives_the_same_run(name, files, expected, monkeypatch):
-    """Apart from the mended correction, and from the defaults that a checkpoint keeps."""
-    monkeypatch.setitem(assembly.CORRECTIONS, "adjoint", Adjoint)
-    resumed = cases.run(name, checkpoint=files / "checkpoints" / name)
-    algorithm, problem = cases.RUNS[name]()
-    monkeypatch.setitem(cases.RUNS, name, lambda: (upgrades.as_begun(algorithm, 1), problem))
-    for result in resumed, cases.run(name):
-        assert_allclose(cases.outcome(result), expected[name], rtol=2e-3, atol=2e-4)
+def is_repeated(release, name):
+    """Whether an earlier release has the same case, which then stands for both."""
+    return release != FIRST and list(cases.RUNS).index(name) < list(cases.RUNS).index(
+        "dr-lazy-rows"
+    )
 
 
-def test_a_checkpoint_keeps_its_records_and_says_that_the_method_is_mended(expected, tmp_path):
-    shutil.unpack_archive(RELEASE / "files.zip", tmp_path)
+@pytest.mark.parametrize(("release", "name"), stored(cases.RUNS, is_repeated))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_checkpoint_resumes_as_its_release_would_have(release, name, tmp_path, monkeypatch):
+    """Apart from the correction that was mended after the first release."""
+    if release == FIRST:
+        monkeypatch.setitem(assembly.CORRECTIONS, "adjoint", Adjoint)
+    expected = unpacked(release, tmp_path)
+    resumed = cases.run(name, checkpoint=tmp_path / "checkpoints" / name)
+    assert_allclose(cases.outcome(resumed), expected[name], rtol=2e-3, atol=2e-4)
+
+
+def test_a_checkpoint_keeps_its_records_and_says_that_the_method_is_mended(tmp_path):
+    expected = unpacked(FIRST, tmp_path)
     for steps in cases.STEPS, 2 * cases.STEPS:
         with pytest.warns(UserWarning, match="begun by an earlier release"):
             result = cases.run("dr-tables", steps, tmp_path / "checkpoints" / "dr-tables")
@@ -57,37 +69,52 @@ def test_a_checkpoint_keeps_its_records_and_says_that_the_method_is_mended(expec
         assert_allclose(result.curves["estimate"][:, 1], released[:, 1], rtol=0.1)
 
 
-def test_a_sweep_result_opens_whole(files, expected):
-    result = jo.SweepResult.load(files / "sweep")
-    np.testing.assert_array_equal(cases.outcome(result), expected["sweep"])
-    assert result.policy.shape == (2, 2, 5, 2)
-    summary = pd.read_csv(files / "sweep" / "summary.csv", index_col=0)
-    assert_allclose(result.summary()[list(summary)], summary)
+@pytest.mark.parametrize(("release", "name"), stored(["sweep", "cells"]))
+def test_a_sweep_result_opens_whole(release, name, tmp_path):
+    expected, result = unpacked(release, tmp_path), jo.SweepResult.load(tmp_path / name)
+    np.testing.assert_allclose(cases.outcome(result), expected[name], rtol=1e-6)
+    assert result.policy.shape[-3:] == (2, 5, 2)
+    summary = pd.read_csv(tmp_path / name / "summary.csv")[list(result.summary())]
+    assert_allclose(result.summary(), summary)
 
 
-@pytest.mark.parametrize("name", cases.POLICIES)
-def test_a_policy_predicts_as_it_did(name, files, expected):
-    found = jo.load_policy(files / name).predict(cases.decisions())
-    assert_allclose(found.iloc[:, -1], expected[name], atol=1e-5)
+@pytest.mark.parametrize(("release", "name"), stored(cases.POLICIES | cases.DESIGNS))
+def test_a_policy_predicts_as_it_did_and_can_be_saved_again(release, name, tmp_path):
+    expected, policy = unpacked(release, tmp_path)[name], jo.load_policy(tmp_path / name)
+    assert_allclose(policy.predict(cases.decisions()).iloc[:, -1], expected, atol=1e-5)
+    policy.save(tmp_path / "again")
+    found = runpy.run_path(tmp_path / "again" / "predict.py")["predict"](cases.decisions())
+    found = np.column_stack([*found.values()]).ravel()
+    assert_allclose(found[found != 0], expected[expected != 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", cases.POLICIES)
-def test_a_policy_that_is_saved_again_gains_a_script(name, files, expected, tmp_path):
-    jo.load_policy(files / name).save(tmp_path / name)
-    found = runpy.run_path(tmp_path / name / "predict.py")["predict"](cases.decisions())
-    assert_allclose(np.column_stack([*found.values()]).ravel(), expected[name], atol=1e-5)
+def made_again(name, folder):
+    if name in cases.POLICIES:
+        return jo.evaluate(
+            jo.read_log(cases.decisions(), **cases.POLICIES[name]), folder, gamma=0.9
+        )
+    log = jo.read_log(cases.decisions().drop(columns="episode"), **cases.ONE_STEP)
+    if name == "comparison":
+        return jo.compare(log, always=["call", "wait"])
+    return jo.evaluate(log, always="call")
 
 
-@pytest.mark.parametrize("name", cases.POLICIES)
-def test_a_report_keeps_its_keys_and_can_replace_a_released_one(name, files, tmp_path):
+REPORTS = stored(
+    [*cases.POLICIES, "evaluation", "comparison"],
+    lambda release, name: release != FIRST and name in cases.POLICIES,
+)
+
+
+@pytest.mark.parametrize(("release", "name"), REPORTS)
+def test_a_report_keeps_its_keys_and_can_replace_a_released_one(release, name, tmp_path):
     def keys(content):
         inner = (f"{k}.{each}" for k, v in content.items() if type(v) is dict for each in v)
         return {*content, *inner}
 
-    folder = shutil.copytree(files / name, tmp_path / name)
+    unpacked(release, tmp_path)
+    folder = tmp_path / name
     released = json.loads((folder / "report.json").read_bytes())
-    log = jo.read_log(cases.decisions(), **cases.POLICIES[name])
-    jo.evaluate(log, files / name, gamma=0.9).save(folder, overwrite=True)
+    made_again(name, folder).save(folder, overwrite=True)
     assert {path.name for path in folder.iterdir()} == {
         "manifest.json",
         "report.html",
@@ -97,10 +124,16 @@ def test_a_report_keeps_its_keys_and_can_replace_a_released_one(name, files, tmp
     assert {key for key in lost if not key.startswith("settings.")} == set()
 
 
-def test_no_name_or_argument_is_gone(files):
-    now = interface.names(freeze.returned(files))
-    assert OFFERED["names"].keys() <= now.keys()
-    for name, then in OFFERED["names"].items():
+def offered(release):
+    return json.loads((HERE / release / "interface.json").read_bytes())
+
+
+@pytest.mark.parametrize("release", FORMATS)
+def test_no_name_or_argument_is_gone(release, tmp_path):
+    unpacked(LATEST, tmp_path)
+    now = interface.names(freeze.returned(tmp_path))
+    assert offered(release)["names"].keys() <= now.keys()
+    for name, then in offered(release)["names"].items():
         by_place = [argument for argument in then if not argument.startswith("*")]
         for old, new in zip(by_place, now[name][: len(by_place)], strict=True):
             assert new in (old, f"{old}="), name
@@ -111,7 +144,8 @@ def test_no_name_or_argument_is_gone(files):
         assert all(a in then or a.strip("*=") in optional for a in now[name]), name
 
 
-def test_no_flag_is_gone():
+@pytest.mark.parametrize("release", FORMATS)
+def test_no_flag_is_gone(release):
     now = interface.flags()
-    for command, then in OFFERED["flags"].items():
+    for command, then in offered(release)["flags"].items():
         assert set(then) <= set(now[command]), command

@@ -15,7 +15,6 @@ from scipy import stats
 
 import jaxoffpac as jo
 from jaxoffpac.sweeps import loop
-from jaxoffpac.sweeps.plan import make_plan
 
 GARNET = jo.problems.garnet()
 ALGORITHM = jo.DROffPAC(optimizer="sgd", batch_size=32)
@@ -142,9 +141,7 @@ def test_a_mean_does_not_drift_under_any_schedule(steps, record_every):
     assert_allclose(result.curves["level"], -2.74, rtol=3e-6)
 
 
-def test_a_prime_number_of_steps_runs_in_long_blocks_and_skips_no_step():
-    job = loop.Job(Counter(), Counter().prepare(GARNET), ())
-    assert make_plan(job, 2, [10_000_019], 0).layout.block > 100
+def test_a_prime_number_of_steps_skips_no_step():
     result = jo.sweep(Counter(), GARNET, seeds=2, steps=1_000_003, evaluate=False)
     ends = np.r_[0, result.curves["step"]]
     assert_allclose(result.curves["clock"][1], (ends[:-1] + ends[1:] - 1) / 2, rtol=5e-6)

@@ -44,7 +44,9 @@ def test_it_gives_the_run_of_a_sweep(name):
 
 def test_settings_gamma_and_seeds_vary_under_nested_vmaps():
     def run(step, gamma, seed):
-        return jo.train(ALGORITHM.replace(actor_step=step), SOURCE.replace(gamma=gamma), seed, 70, 3)
+        return jo.train(
+            ALGORITHM.replace(actor_step=step), SOURCE.replace(gamma=gamma), seed, 70, 3
+        )
 
     for axes in (None, None, 0), (None, 0, None), (0, None, None):
         run = jax.vmap(run, axes)
@@ -124,7 +126,9 @@ for name in {names}:
     "names",
     [
         ["dr-tables"],
-        pytest.param(["dr-lstd-log", "dr-online", "start-state-environment"], marks=pytest.mark.exhaustive),
+        pytest.param(
+            ["dr-lstd-log", "dr-online", "start-state-environment"], marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["tables", "others"],
 )

@@ -21,9 +21,9 @@ from jaxoffpac.backend.native.arithmetic import (
 )
 from jaxoffpac.backend.native.code import BOOL, Code, Vector, constant, element
 from jaxoffpac.backend.native.indexing import Window
+from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
 from jaxoffpac.backend.native.reductions import REDUCTIONS, reduce
 from jaxoffpac.backend.native.tensors import TURN, Buffer, Index, Places, Shape, Tensor, count
-from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
 
 VIEWS = "broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose", "unstack"
 # Recipes call each other, and Python limits how deeply.

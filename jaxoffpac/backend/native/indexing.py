@@ -10,6 +10,7 @@ from jax.lax import GatherScatterMode as Mode
 
 from jaxoffpac.backend.native.arithmetic import compute, convert
 from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Vector, filled
+from jaxoffpac.backend.native.programs import Operation, Unsupported
 from jaxoffpac.backend.native.tensors import (
     VECTOR,
     Buffer,
@@ -21,7 +22,6 @@ from jaxoffpac.backend.native.tensors import (
     pieces,
     turns,
 )
-from jaxoffpac.backend.native.programs import Operation, Unsupported
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"

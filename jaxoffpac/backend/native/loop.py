@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 from jaxoffpac.backend.native.arithmetic import in_simpler_terms
 from jaxoffpac.backend.native.code import Argument, Code, element
 from jaxoffpac.backend.native.compiler import Memory, Step
-from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
 from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
 from jaxoffpac.backend.native.stages import SMALL, Arrays, Stages
+from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
@@ -77,7 +77,9 @@ def scan(
         return {x: _grouped(array, lanes) if x in apart else array for x, array in found.items()}
 
     def take_block(number: Array, state: list[Array]) -> list[Array]:
-        found = lasting | given([x for x in handed if x in timed], ticks_from(number * BLOCK, BLOCK))
+        found = lasting | given(
+            [x for x in handed if x in timed], ticks_from(number * BLOCK, BLOCK)
+        )
         count = jnp.minimum(steps - number * BLOCK, BLOCK).astype(np.int32)
         shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
         in_place = {at: at for at in range(len(state))}

@@ -56,6 +56,8 @@ def _details(policy: Policy) -> dict[str, object]:
 def load_policy(folder: str | Path) -> Policy:
     """Load the policy that `improve` saved, from its output folder or that folder's `policy/`."""
     folder = Path(folder)
+    folders.finish_saving(folder.parent if folder.name == FOLDER else folder)
+    folders.finish_saving(folder)
     folder = folder / FOLDER if (folder / FOLDER / manifests.MANIFEST).exists() else folder
     manifest = manifests.read_manifest(folder, "policy")
     try:

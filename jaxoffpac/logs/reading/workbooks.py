@@ -1,16 +1,33 @@
 """Spreadsheets."""
 
 import datetime
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 import pandas as pd
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    MergedCellsNotSupported,
+    SheetVisibleEnum,
+)
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.reading import frames, margins
 from jaxoffpac.logs.reading.cells import Column, Sheet, as_text
 
 Cell = float | str | datetime.date | datetime.time | datetime.timedelta | None
+ODF_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+
+
+class Page(NamedTuple):
+    cells: CalamineSheet
+    spans: list[tuple[int, int, int]]
+    """The first row, last row and column of each merged cell."""
 
 
 def read(path: Path, skip_rows: int, wanted: str | None) -> Sheet:
@@ -23,10 +40,11 @@ def read(path: Path, skip_rows: int, wanted: str | None) -> Sheet:
             visible = [
                 s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible
             ]
-            pages = [book.get_sheet_by_name(name) for name in ([wanted] if wanted else visible)]
+            pages = [_page(book, name, path) for name in ([wanted] if wanted else visible)]
     except CalamineError as error:
         raise InputError(f"Cannot read {path} as a workbook: {error}.") from error
-    pages = sorted((page for page in pages if page.height > 1), key=lambda p: -p.height * p.width)
+    pages = [page for page in pages if page.cells.height > 1]
+    pages.sort(key=lambda page: -page.cells.height * page.cells.width)
     if not pages:
         return Sheet([])
     sheet = _table(pages[0], skip_rows, None)
@@ -36,16 +54,49 @@ def read(path: Path, skip_rows: int, wanted: str | None) -> Sheet:
     for page in pages[1:]:
         if names == [column.name for column in _table(page, skip_rows, margins.HEAD_ROWS).columns]:
             raise InputError(
-                f"Sheets '{pages[0].name}' and '{page.name}' of {path} have the same columns. "
-                "Choose one with --sheet, or join them."
+                f"Sheets '{pages[0].cells.name}' and '{page.cells.name}' of {path} have the same "
+                "columns. Choose one with --sheet, or join them."
             )
-    note = f"Sheet '{pages[0].name}' was read, as the largest. --sheet changes that."
+    note = f"Sheet '{pages[0].cells.name}' was read, as the largest. --sheet changes that."
     return sheet._replace(notes=(note, *sheet.notes), advice=f" {note}")
 
 
-def _table(page: CalamineSheet, skip_rows: int, limit: int | None) -> Sheet:
-    rows = [[*map(_value, row)] for row in page.to_python(skip_empty_area=False, nrows=limit)]
-    for (top, left), (bottom, _) in page.merged_cell_ranges or ():
+def _page(book: CalamineWorkbook, name: str, path: Path) -> Page:
+    try:
+        cells = book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return Page(
+            book.get_sheet_by_name(name, load_merged_cells=False), [*_ods_spans(path, name)]
+        )
+    return Page(
+        cells, [(top, bottom, left) for (top, left), (bottom, _) in cells.merged_cell_ranges]
+    )
+
+
+def _ods_spans(path: Path, name: str) -> Iterator[tuple[int, int, int]]:
+    """The merged cells of an OpenDocument sheet, which calamine does not report."""
+
+    def number(element: ElementTree.Element, attribute: str) -> int:
+        return int(element.get(f"{ODF_TABLE}number-{attribute}", 1))
+
+    with zipfile.ZipFile(path) as archive:
+        content = archive.read("content.xml")
+    if b"number-rows-spanned" not in content:
+        return
+    tables, top = ElementTree.fromstring(content).iter(f"{ODF_TABLE}table"), 0
+    table = next(table for table in tables if table.get(f"{ODF_TABLE}name") == name)
+    for row in table.iter(f"{ODF_TABLE}table-row"):
+        left = 0
+        for cell in row:
+            if (height := number(cell, "rows-spanned")) > 1:
+                yield top, top + height - 1, left
+            left += number(cell, "columns-repeated")
+        top += number(row, "rows-repeated")
+
+
+def _table(page: Page, skip_rows: int, limit: int | None) -> Sheet:
+    rows = [[*map(_value, row)] for row in page.cells.to_python(skip_empty_area=False, nrows=limit)]
+    for top, bottom, left in page.spans:
         # A label that spans rows belongs to each. A number that does may be their sum.
         for row in rows[top + 1 : bottom + 1]:
             if left < len(row) and isinstance(label := rows[top][left], str):

@@ -30,6 +30,7 @@ class FreshPolicy(ObservedPolicy):
 
 
 def replay_source(settings: Settings, environment: Environment) -> Source:
+    environment = environment.identified()
     environment.check_discount(environment.gamma)
     walk, optimiser = _random_walk(environment), assembly.NETWORK_OPTIMISER
     seen, head = walk.observations[walk.states], assembly.policy_head(settings, walk)
