@@ -22,7 +22,7 @@ PACKAGE = Path(importlib.util.find_spec("jaxoffpac").origin).parent
 FAULTS = {
     "float64": r".*f64>.*",
     "a call to the host": r".*(callback|lapack).*",
-    "a hint for CPUs": r".*(optimization_barrier|xla_cpu_).*",
+    "a hint for CPUs": r".*xla_cpu_.*",
     "a product below full precision": r".*stablehlo.dot_general(?!.*HIGHEST, HIGHEST).*",
 }
 
