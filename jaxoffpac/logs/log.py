@@ -27,6 +27,7 @@ STAGE = "stage"
 """In a trial of stages, the first feature: the stage's number, from 1."""
 
 UnitKind = Literal["units", "episodes", "blocks"]
+Storage = Literal["integer", "real", "boolean", "text"]
 
 
 class Source(Protocol):
@@ -41,6 +42,10 @@ class Source(Protocol):
 
     def header(self, column: str) -> str:
         """A column's name as it is written there."""
+        ...
+
+    def storage(self, column: str) -> Storage:
+        """The type that a database would give a column."""
         ...
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import Labels
-from jaxoffpac.logs.log import Schema, States
+from jaxoffpac.logs.log import Schema, States, Storage
 from jaxoffpac.logs.policies.portable.arithmetic import chosen
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.layout import Tabular
@@ -41,6 +41,7 @@ class Architecture(TypedDict):
     actions: NotRequired[dict[str, list[float]]]
     tree: NotRequired[dict]
     headers: NotRequired[list[str]]
+    storage: NotRequired[list[Storage]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
-"""A tree as one CASE expression that means the same in DuckDB and SQLite.
+"""A tree as one CASE expression that means the same in SQLite, DuckDB and PostgreSQL.
 
-A database may hold a column as text, numbers or booleans, whatever the log did. So each question
-first reads the cell as the package's readers do.
+A column of numbers is compared as it stands. Any other may be held as text, numbers or booleans,
+so a question about it first reads the cell as the package's readers do.
 """
 
 import contextlib
@@ -10,8 +10,10 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
+import numpy as np
+
 from jaxoffpac.logs.labels import GAP_WORDS, MOMENT, WHOLE, Labels, narrowed
-from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.log import Schema, Storage
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 from jaxoffpac.logs.policies.wording import numeral
 from jaxoffpac.spreadsheets import NUMBER
@@ -19,6 +21,8 @@ from jaxoffpac.spreadsheets import NUMBER
 INDENT = "  "
 BLANKS = " \t\xa0"
 DAY = re.compile(r"\d{4}-\d\d-\d\d")
+ABOVE_ANY_NUMBER = "1e39"
+TRUTHS = ("false", "no", "0", "0.0"), ("true", "yes", "1", "1.0")
 # What becomes of these labels in a column that is typed as boolean.
 AS_BOOLEAN = {
     **dict.fromkeys(("true", "yes", "t"), ("true", "True", "TRUE", "1", "1.0")),
@@ -26,7 +30,9 @@ AS_BOOLEAN = {
 }
 
 
-def case_expression(tree: Tree, schema: Schema, headers: Sequence[str]) -> str:
+def case_expression(
+    tree: Tree, schema: Schema, headers: Sequence[str], storage: Sequence[Storage]
+) -> str:
     """It gives the action as `act` does: a whole number if all the labels are, and else text."""
     texts = [text for (text,) in schema.actions.texts]
     whole = all(map(WHOLE.fullmatch, texts))
@@ -39,7 +45,8 @@ def case_expression(tree: Tree, schema: Schema, headers: Sequence[str]) -> str:
             case Split():
                 inner, question = indent + INDENT, tree.question
                 labels = schema.categories_of(schema.features[question.column])
-                condition = _condition(question, headers[question.column], labels, inner + INDENT)
+                column = headers[question.column], storage[question.column]
+                condition = _condition(question, *column, labels, inner + INDENT)
                 yes, no = (expression(each, inner) for each in (tree.yes, tree.no))
                 lines = "CASE", f"WHEN {condition}", f"THEN {yes}", f"ELSE {no}"
                 return f"\n{inner}".join(lines) + f"\n{indent}END"
@@ -48,18 +55,25 @@ def case_expression(tree: Tree, schema: Schema, headers: Sequence[str]) -> str:
     return found if any(tree.questions()) else f"CASE WHEN 1 = 1 THEN {found} END"
 
 
-def _condition(question: Question, header: str, labels: Labels | None, indent: str) -> str:
+def _condition(
+    question: Question, header: str, storage: Storage, labels: Labels | None, indent: str
+) -> str:
+    """NULL makes it false or NULL, so a gap takes the ELSE branch."""
     column = '"' + header.replace('"', '""') + '"'
     text = f"TRIM(CAST({column} AS TEXT), '{BLANKS}')"
     if labels is not None:
         spellings = (each for code in question.values for each in _spellings(labels, int(code)))
         return f"COALESCE({text}, '') IN {_listed(spellings)}"
+    if storage == "boolean":
+        answers = question._replace(column=0).answers(np.array([[0.0], [1.0]]))
+        words = [word for truth in np.flatnonzero(answers) for word in TRUTHS[truth]]
+        return f"LOWER({text}) IN {_listed(words)}" if words else "1 = 0"
     number = f"\n{indent}".join(
         [
             f"CASE WHEN LOWER({text}) IN {_listed([*GAP_WORDS, '-nan'])} THEN NULL",
             f"WHEN LOWER({text}) IN ('true', 'yes') THEN 1",
             f"WHEN LOWER({text}) IN ('false', 'no') THEN 0",
-            f"ELSE CAST({column} AS DOUBLE) END",
+            f"ELSE CAST({column} AS DOUBLE PRECISION) END",
         ]
     )
     # Without an exponent, DuckDB would take the digits for a decimal, and round twice.
@@ -68,7 +82,12 @@ def _condition(question: Question, header: str, labels: Labels | None, indent: s
         for each in map(numeral, question.values)
     ]
     forms = {"<=": "<= {}", ">": "> {}", "in": "IN ({})", "known": "IS NOT NULL"}
-    return f"{number} {forms[question.kind].format(', '.join(values))}"
+    test = forms[question.kind].format(", ".join(values))
+    if storage == "text":
+        return f"{number} {test}"
+    # DuckDB and PostgreSQL take NaN to be above every number.
+    admits_nan = storage == "real" and question.kind in (">", "known")
+    return f"{column} {test}" + f" AND {column} < {ABOVE_ANY_NUMBER}" * admits_nan
 
 
 def _spellings(labels: Labels, code: int) -> Iterator[str]:

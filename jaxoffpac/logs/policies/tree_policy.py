@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.codings import UNSEEN
-from jaxoffpac.logs.log import Schema, States
+from jaxoffpac.logs.log import Schema, States, Storage
 from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
 from jaxoffpac.logs.policies.portable.trees import Tree, tree_from_json
 from jaxoffpac.logs.policies.sql import case_expression
@@ -24,20 +24,26 @@ class TreePolicy(Policy):
     tree: Tree = dataclasses.field(repr=False)
     headers: tuple[str, ...] = dataclasses.field(repr=False)
     """The features' names as the source spells them, which a database insists on."""
+    storage: tuple[Storage, ...] = dataclasses.field(default=(), repr=False)
+    """The features' types in the source. Without them, each is read as if it were text."""
 
     @classmethod
     def restore(cls, schema: Schema, architecture: Architecture, _: Mapping) -> Self:
         """The inverse of `parameters`."""
         tree, headers = architecture.get("tree", {}), architecture.get("headers", ())
-        policy = cls(schema, tree_from_json(tree), tuple(headers))
+        policy = cls(
+            schema, tree_from_json(tree), tuple(headers), tuple(architecture.get("storage", ()))
+        )
         policy.texts()  # It fails on a question or an action that the schema lacks.
         return policy
 
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
-        return {"kind": "tree", "tree": self.tree.to_json(), "headers": list(self.headers)}, {}
+        tree, headers, storage = self.tree.to_json(), list(self.headers), list(self.storage)
+        return {"kind": "tree", "tree": tree, "headers": headers, "storage": storage}, {}
 
     def texts(self) -> dict[str, str]:
-        sql = case_expression(self.tree, self.schema, self.headers)
+        storage = self.storage or ("text",) * len(self.headers)
+        sql = case_expression(self.tree, self.schema, self.headers, storage)
         return {"rules.txt": f"{self}\n", "policy.sql": f"{sql}\n"}
 
     def __str__(self) -> str:

@@ -1,11 +1,13 @@
-"""The pandas type of a column that was stored as text."""
+"""The type that pandas or a database would give a column."""
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from jaxoffpac.logs.labels import GAP_WORDS
+from jaxoffpac.logs.log import Storage
 from jaxoffpac.logs.reading import numerals
-from jaxoffpac.logs.reading.cells import Written
+from jaxoffpac.logs.reading.cells import Cells, Typed, Written
 
 
 def series(cells: Written, numbers: np.ndarray | None, is_quantity: bool) -> pd.Series:
@@ -28,3 +30,19 @@ def series(cells: Written, numbers: np.ndarray | None, is_quantity: bool) -> pd.
         return texts.mask(cells.among(()))
     exact = cells.exact()
     return pd.Series(numbers if exact is None else exact.ticks)
+
+
+def storage(cells: Cells, source_has_types: bool) -> Storage:
+    """Numbers are text if the source stores them so, or has words such as NA among them."""
+    if source_has_types and isinstance(cells, Written):
+        return "text"
+    if isinstance(cells, Typed) and pa.types.is_floating(cells.array.type):
+        return "real"
+    written = cells.written()
+    if written.among((*GAP_WORDS, "true", "false", "yes", "no")).all():
+        return "boolean"
+    filled = written.take(np.flatnonzero(~written.among(())))
+    if filled.exact() is not None:
+        return "integer"
+    plain = numerals.plain(filled.texts)
+    return "text" if plain is None or np.isnan(plain).any() else "real"

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
+from jaxoffpac.logs.log import Storage
 from jaxoffpac.logs.reading import limits
 from jaxoffpac.logs.reading.layout import Form, Tabular
 
@@ -59,6 +60,11 @@ class Table:
 
     def header(self, column: str) -> str:
         return self._column(column).name
+
+    def storage(self, column: str) -> Storage:
+        from jaxoffpac.logs.reading import inferred
+
+        return inferred.storage(self._cells(column), self._column(column).stored is not None)
 
     def require(self, columns: Sequence[str], hint: str = "") -> None:
         """Refuse a table that lacks one of `columns`."""

@@ -43,7 +43,11 @@ def learn_rules(
     tree = Search(cost, settings.min_count).tree(columns, gains, settings.rules or 0)
     names, labels = tuple(each.name for each in columns), (each.labels for each in columns)
     own = Schema(Labels((), ()), schema.actions, names, tuple(filter(None, labels)))
-    policy = TreePolicy(own, tree, tuple(map(log.source.header, names)) if log.source else names)
+    policy = TreePolicy(own, tree, names)
+    if source := log.source:
+        asked = {names[question.column] for question in tree.questions()}
+        storage = tuple(source.storage(name) if name in asked else "text" for name in names)
+        policy = TreePolicy(own, tree, tuple(map(source.header, names)), storage)
     used = settings.only("rules", "min_count", "caution", "estimator")
     warnings = _twins(policy, log.source.columns if log.source else names)
     if full is None:

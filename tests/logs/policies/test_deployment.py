@@ -26,6 +26,7 @@ from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.policy import TablePolicy
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
+from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.training.views import View
 from jaxoffpac.models.heads import Categorical, Gaussian
 from jaxoffpac.models.observed_policy import ObservedPolicy
@@ -210,13 +211,21 @@ def databases():
 
 @given(tree=TREES)
 def test_the_sql_takes_the_policys_action(databases, tree):
-    policy = TreePolicy(SCHEMA, tree, SCHEMA.features)
-    sql = policy.texts()["policy.sql"]
-    assert sql.startswith("CASE")
     for name, frame in databases[0].items():
-        expected = [(action,) for action in policy.act(frame)]
+        policy = stored_as(frame, tree)
+        sql, expected = policy.texts()["policy.sql"], [(action,) for action in policy.act(frame)]
+        assert sql.startswith("CASE")
         for database in databases[1]:
             assert database.execute(f"SELECT {sql} FROM {name}").fetchall() == expected
+
+
+def stored_as(frame, tree):
+    return TreePolicy(SCHEMA, tree, SCHEMA.features, (*map(Table(frame).storage, SCHEMA.features),))
+
+
+def test_a_column_of_numbers_is_compared_as_it_stands():
+    tree = Split(Question(0, "<=", [49]), Leaf(0), Leaf(1))
+    assert 'WHEN "x" <= 49\n' in stored_as(people(0), tree).texts()["policy.sql"]
 
 
 def test_rules_read_as_sentences():
