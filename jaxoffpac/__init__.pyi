@@ -18,9 +18,10 @@ from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.networks import MLP
+from jaxoffpac.models.structured import Structured
 from jaxoffpac.problems import average_reward, oracles
 from jaxoffpac.problems.assumptions import check_assumptions
-from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.environments import Choices, Environment
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
@@ -33,6 +34,7 @@ __all__ = [
     "ACE",
     "MLP",
     "Algorithm",
+    "Choices",
     "DROffPAC",
     "Decoupled",
     "Environment",
@@ -43,6 +45,7 @@ __all__ = [
     "Interrupted",
     "RandomFourier",
     "Reinforce",
+    "Structured",
     "SweepResult",
     "TileCoding",
     "Transitions",

@@ -10,7 +10,7 @@ from typing import Any
 from jaxoffpac.errors import InputError
 
 VERSION = "0.1.0"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 # Format 1 listed no files.
 FORMAT_1_FILES = {

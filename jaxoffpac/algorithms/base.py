@@ -4,7 +4,7 @@ import dataclasses
 import math
 import typing
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,21 @@ import optax
 from flax import struct
 from jax import Array
 from jax.core import Tracer
-from jax.flatten_util import ravel_pytree
 
 from jaxoffpac import checks
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.errors import InputError
 
-Info = dict[str, Array]
+
+class WeightedSum(NamedTuple):
+    """An entry of a step's info whose curve is its summed `total` over its summed `weight`."""
+
+    total: Array
+    weight: Array
+
+
+Info = dict[str, Any]
+"""Named numbers, as arrays."""
 T = TypeVar("T")
 Source = TypeVar("Source")
 State = TypeVar("State")
@@ -84,6 +92,10 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """The next state, and numbers whose means a sweep records."""
         raise NotImplementedError
 
+    def transitions_per_step(self, source: Source) -> int:
+        """How many of a sweep's `steps` one call of `step` counts for."""
+        return 1
+
     def output(self, state: Any) -> optax.Params:
         """The parameters of the policy that the run returns if it stops now."""
         return state.params
@@ -92,7 +104,7 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """Whether the run has blown up."""
         leaves = map(jnp.asarray, jax.tree.leaves(state))
         floats = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
-        return ~jnp.isfinite(ravel_pytree(floats)[0]).all()
+        return ~jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
 
     def warnings(self, state: State, source: Source) -> Info:
         """Sentences, each with whether it is true of this run. A sweep raises those of its end."""
@@ -121,7 +133,7 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
             value = getattr(self, field.name)
             if "schedule" in field.metadata and callable(value):
                 value = _first_value(field.name, value)
-            if (value is None and field.default is None) or is_traced(value):
+            if (value is None and _is_optional(field)) or is_traced(value):
                 continue
             if expected := _expectation_missed(field, value):
                 raise InputError(f"{field.name} is {value!r}; expected {expected}.")
@@ -130,6 +142,10 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
 def is_traced(value: object) -> bool:
     """Whether `value` is being differentiated or compiled, and so cannot be checked."""
     return isinstance(value, Tracer)
+
+
+def _is_optional(field: dataclasses.Field) -> bool:
+    return field.default is None or type(None) in typing.get_args(field.type)
 
 
 def _first_value(name: str, schedule: Callable) -> Array:

@@ -1,13 +1,13 @@
 """The decoupled, or nested-loop, actor-critic that Wu et al. compare with (their remark 4.11)."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxoffpac.algorithms.base import Algorithm, Info, number
+from jaxoffpac.algorithms.base import Algorithm, Info, number, static
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.algorithms.two_timescale.algorithm import State as Inner
 from jaxoffpac.algorithms.two_timescale.source import Source
@@ -32,6 +32,7 @@ class Decoupled(TwoTimescale):
     """Actor step t has the size c_alpha / (1 + t)^sigma."""
     nu: float = number(0.5)
     """The critics' exponent, over the samples of one fit."""
+    step_rule: Literal["paper"] = static("paper")  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def check(self) -> None:
         # The critic does not chase a moving policy, so nu need not be less than sigma.

@@ -1,13 +1,13 @@
 """REINFORCE with a baseline, which Wu et al. compare with (their section 3.3 and remark 4.13)."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxoffpac.algorithms.base import Algorithm, Info, number
+from jaxoffpac.algorithms.base import Algorithm, Info, number, static
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.algorithms.two_timescale.algorithm import State as Inner
 from jaxoffpac.algorithms.two_timescale.algorithm import Transition
@@ -50,12 +50,15 @@ class Reinforce(TwoTimescale):
 
     sigma: float = number(0.5)
     """An episode that ends at sample t moves the policy by c_alpha / (1 + t)^sigma."""
+    step_rule: Literal["paper"] = static("paper")  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def check(self) -> None:
         # The gradient is unbiased whatever the baseline, so nu need not be less than sigma.
         Algorithm.check(self)
         if self.radius is not None:
             raise InputError("Reinforce does not project its baseline, so it takes no radius.")
+        if self.trace_decay is not None:
+            raise InputError("Reinforce does not bootstrap, so it takes no trace_decay.")
 
     def prepare(self, problem: FiniteMDP | Environment) -> Source:
         source = super().prepare(problem)

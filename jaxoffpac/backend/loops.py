@@ -19,7 +19,8 @@ Loop = Literal["auto", "native", "xla"]
 # XLA's loop takes this many steps at a time, and draws their noise together.
 BLOCK = 64
 # Noise drawn ahead has to be copied, which pays only if one step's words cannot fill vectors.
-WORDS_DRAWN_ALONE = 64
+# On an accelerator it also saves kernel launches, so there only its memory limits it.
+WORDS_DRAWN_ALONE = {"cpu": 64, "accelerator": 1_024}
 
 R = TypeVar("R")
 C = TypeVar("C")
@@ -61,9 +62,13 @@ def scan_runs(
     return _with_xla(step, words, seeds, runs, carry, span, platform), f"xla: {reason}"
 
 
-def noise_bytes(words: int) -> int:
+def noise_bytes(words: int, platform: str) -> int:
     """The memory that a loop needs for one run's noise."""
-    return 4 * words * (BLOCK if words < WORDS_DRAWN_ALONE else 1)
+    return 4 * words * (BLOCK if _drawn_ahead(words, platform) else 1)
+
+
+def _drawn_ahead(words: int, platform: str) -> bool:
+    return words < WORDS_DRAWN_ALONE.get(platform, WORDS_DRAWN_ALONE["accelerator"])
 
 
 def _with_xla(
@@ -79,7 +84,7 @@ def _with_xla(
         ahead = noise_at(span.clocks(first, BLOCK), seed, words)
 
         def take_step(at: Array, carry: C) -> C:
-            if words < WORDS_DRAWN_ALONE:
+            if _drawn_ahead(words, platform):
                 return step(run, carry, Noise(ahead.words[at], ahead.step[at]))
             return step(run, carry, noise_at(span.start.plus(first + at), seed, words))
 

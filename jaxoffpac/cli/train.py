@@ -39,6 +39,11 @@ ALGORITHMS: dict[str, Algorithm] = {
     "decoupled": Decoupled(),
     "reinforce": Reinforce(),
 }
+ADAPTERS = {
+    "gymnax": Environment.from_gymnax,
+    "brax": Environment.from_brax,
+    "jumanji": Environment.from_jumanji,
+}
 # Models are given in Python, as is the `Experience` that behaviour_share is about.
 MODELS = "policy", "critic", "q", "ratio", "grad_q", "grad_ratio"
 FLAG_TYPES: dict[str, object] = dict.fromkeys(
@@ -58,7 +63,7 @@ class Sweep:
     ] = ("baird",)
     """baird, boyan, aliased, garnet, grid, access-control, riverswim, icu-sepsis, a Gymnasium id or
     an .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For an online run,
-    gymnax:ID names a gymnax environment. Several problems give the result a `problem` axis."""
+    gymnax:ID, brax:NAME or jumanji:ID names an environment. Several problems give the result a `problem` axis."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
     """Give it together with --help to see its own settings. Several, as in dr-offpac,ac-dc, give
     the result an `algorithm` axis, and each takes the settings that are given."""
@@ -71,6 +76,10 @@ class Sweep:
     """A setting to sweep, as in --grid actor-step=0.001,0.01 or --grid estimator=DR,I."""
     record_every: int | None = None
     """Steps between records. Default: 40 records."""
+    evaluation_episodes: int = 16
+    """On an environment, the fresh episodes behind each point of the curve `evaluation`."""
+    evaluation_horizon: int = 1_000
+    """The steps after which such an episode is cut."""
     random_features: int | None = None
     """Put Q and its gradient, or the two time-scale critic and policy, on this many features."""
     termination_penalty: float = 0.0
@@ -78,7 +87,7 @@ class Sweep:
     centre: Centre = "mean"
     """What is printed of the runs: their mean, or their interquartile mean."""
     curve: str | None = None
-    """The curve to print, such as gap. Default: value, or else estimate."""
+    """The curve to print, such as gap. Default: value, or on an environment evaluation."""
     pool: bool | None = None
     """Whether to print all problems' runs together. Default: only for iqm."""
     baseline: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
@@ -183,6 +192,8 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
             checkpoint_every=options.checkpoint_every,
             memory=options.memory,
             loop=options.loop,
+            evaluation_episodes=options.evaluation_episodes,
+            evaluation_horizon=options.evaluation_horizon,
         )
     except Interrupted as stop:
         if stop.result is not None:
@@ -221,10 +232,11 @@ def _join_hosts() -> None:
 
 
 def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
-    if (name := given.removeprefix("gymnax:")) != given:
+    library, _, name = given.partition(":")
+    if library in ADAPTERS:
         if options.random_features is not None:
             warnings.warn("--random-features does nothing on an environment.", stacklevel=1)
-        environment = Environment.from_gymnax(name)
+        environment = ADAPTERS[library](name)
         if options.gamma is not None:
             environment = environment.replace(gamma=options.gamma)
         return environment.with_termination_penalty(options.termination_penalty)

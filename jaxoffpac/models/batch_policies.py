@@ -6,7 +6,7 @@ import optax
 from flax import struct
 from jax import Array
 
-from jaxoffpac.models.heads import Gaussian
+from jaxoffpac.models.heads import Gaussian, restricted
 from jaxoffpac.models.networks import apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 
@@ -16,13 +16,19 @@ class BatchPolicy(struct.PyTreeNode):
     observations: Array
     skipped: int = struct.field(pytree_node=False)
     """How many rows come before those of `observations`. The policy never acts in them."""
+    allowed: Array | None
 
     def outputs(self, params: optax.Params) -> Array:
-        return apply_rows(self.policy.model, params, self.observations)
+        return restricted(apply_rows(self.policy.model, params, self.observations), self.allowed)
 
     def divergence(self, params: optax.Params) -> Array:
         found = self.policy.head.departure(self.outputs(params), self.outputs(self.policy.initial))
         return jnp.pad(found, (self.skipped, 0))
+
+
+class DiscretePolicy(BatchPolicy):
+    def probs(self, params: optax.Params) -> Array:
+        return jnp.pad(jax.nn.softmax(self.outputs(params)), ((self.skipped, 0), (0, 0)))
 
 
 class MixedPolicy(BatchPolicy):
@@ -55,3 +61,26 @@ class DrawnPolicy(BatchPolicy):
         others = (own.sum(2, keepdims=True) - own) / (own.shape[2] - 1)
         probs = (1 + scores - others).reshape(log_probs.shape) / log_probs.shape[1]
         return jnp.pad(probs, ((self.skipped, 0), (0, 0)))
+
+
+class ReparameterisedPolicy(BatchPolicy):
+    """One continuous action for each row, as a differentiable function of the parameters."""
+
+    head: Gaussian
+    normals: Array
+    """(rows, d)."""
+    drawn_from: Array
+
+    def inputs(self, params: optax.Params) -> Array:
+        """(rows, 1, k + d): each observation with its standardised action."""
+        actions = self.head.squashed(self.head.latent(self.outputs(params), self.normals))
+        return jnp.c_[self.observations, actions][:, None]
+
+    def probs(self, params: optax.Params) -> Array:
+        """Weights of 1, whose derivative is the score function."""
+        latents = self.head.latent(self.drawn_from, self.normals)
+        now, drawn = (
+            self.head.latent_log_prob(outputs, latents)
+            for outputs in (self.outputs(params), self.drawn_from)
+        )
+        return jnp.pad(1 + now - drawn, (self.skipped, 0))[:, None]

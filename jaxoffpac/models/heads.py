@@ -22,12 +22,18 @@ LOG_STD_REACH = 4.0
 EDGE = 0.995
 LOG_SHARE = 0.2
 RAREST_LOG_PROB = -14.0
+# The logit of an action that is not allowed. Its probability is exactly 0, and 0 log 0 is finite.
+BARRED = -1e9
+# Gauss-Hermite quadrature, for a mean over a standard normal variable.
+NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
 
 class Categorical(struct.PyTreeNode):
     """A softmax over numbered actions."""
 
     outputs: int = struct.field(pytree_node=False)
+    sizes: tuple[int, ...] | None = struct.field(pytree_node=False, default=None)
+    """Those of several choices, if each action is a combination of them."""
 
     @property
     def noise_size(self) -> int:
@@ -48,6 +54,19 @@ class Categorical(struct.PyTreeNode):
 
     def standardised(self, action: Vectors) -> Vectors:
         return action
+
+    def decoded(self, action: Array) -> Array:
+        """The action as an environment takes it."""
+        return jnp.stack(jnp.unravel_index(action, self.sizes), -1) if self.sizes else action
+
+    def entropy(self, outputs: Array) -> Array:
+        log_probs = jax.nn.log_softmax(outputs)
+        return -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
+
+    def entropy_target(self, outputs: Array, share: float) -> tuple[Array, Array]:
+        """That `share` of a uniform policy's entropy, and the unit in which to measure a miss."""
+        most = jnp.log(jnp.maximum(jnp.sum(outputs > BARRED, -1), 1))
+        return share * most, most
 
     def log_prob(self, outputs: Array, action: Array) -> Array:
         chosen = jnp.asarray(action)[..., None] == jnp.arange(self.outputs)
@@ -110,6 +129,24 @@ class Gaussian(struct.PyTreeNode):
         stretch += jnp.log1p(-(unit**2)).sum(-1)
         return self.latent_log_prob(outputs, jnp.arctanh(unit)) - stretch
 
+    def decoded(self, action: Array) -> Array:
+        return action
+
+    def entropy(self, outputs: Array) -> Array:
+        """That of the standardised action."""
+        mean, log_std = self.moments(outputs)
+        entropy = log_std + np.log(2 * np.pi * np.e) / 2
+        if self.bounded:
+            sizes = jnp.abs(mean[..., None] + jnp.exp(log_std)[..., None] * NODES)
+            log_slopes = 2 * (np.log(2) - sizes - jnp.log1p(jnp.exp(-2 * sizes)))
+            entropy += jnp.sum(log_slopes * NODE_WEIGHTS / NODE_WEIGHTS.sum(), -1)
+        return entropy.sum(-1)
+
+    def entropy_target(self, outputs: Array, share: float) -> tuple[Array, Array]:
+        """The entropy of a uniform policy on that `share` of each action's range, and a unit."""
+        size = jnp.full(outputs.shape[:-1], float(self.noise_size))
+        return size * jnp.log(2 * jnp.maximum(share, 1e-6)), size
+
     def score(self, outputs: Array, words: Array) -> Array:
         """The gradient in `outputs` of the log density of the action that `words` draw."""
         latent = self.latent(outputs, normal(words))
@@ -152,6 +189,11 @@ class Gaussian(struct.PyTreeNode):
 
 
 Head = Categorical | Gaussian
+
+
+def restricted(outputs: Array, allowed: Array | None) -> Array:
+    """A `Categorical`'s outputs, with no probability left for an action that is not `allowed`."""
+    return outputs if allowed is None else jnp.where(allowed, outputs, BARRED)
 
 
 def normal(words: Array) -> Array:

@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
+from flax import errors, struct
 from jax import Array
 
 from jaxoffpac.backend.sampling import add_at, take
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding, check_sizes
+from jaxoffpac.models.layouts import Layout
+from jaxoffpac.models.structured import Linen, Reshaping, Structured
 
 if TYPE_CHECKING:
     from jaxoffpac.models.nnx_modules import Split
@@ -35,7 +37,7 @@ class NnxModule(Protocol):
     def sow(self) -> Callable: ...
 
 
-Module = nn.Module | NnxModule
+Module = nn.Module | NnxModule | Structured
 Architecture = Module | RandomFourier | TileCoding
 Vectors = TypeVar("Vectors", Array, np.ndarray)
 
@@ -50,6 +52,8 @@ class MLP(nn.Module):
     """Hidden layers with leaky ReLU. Without any, the model is linear in its inputs."""
 
     hidden: tuple[int, ...] = (64, 64)
+    normalised: bool = False
+    """Whether large inputs are compressed to their square roots, and each layer is normalised."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hidden", tuple(np.ravel(self.hidden).tolist()))
@@ -59,9 +63,14 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
+        if self.normalised:
+            inputs *= jax.lax.rsqrt(jnp.sqrt(1 + inputs**2))
         for width in self.hidden:
             layer = nn.Dense(width, precision=PRECISION, bias_init=nn.initializers.normal(0.3))
-            inputs = nn.leaky_relu(layer(inputs), LEAK)
+            inputs = layer(inputs)
+            if self.normalised:
+                inputs = nn.LayerNorm(use_bias=False, use_scale=False)(inputs)
+            inputs = nn.leaky_relu(inputs, LEAK)
         return inputs
 
 
@@ -76,6 +85,25 @@ class Scaling(struct.PyTreeNode):
         """From a sample, (N, k). A constant column is only centred."""
         varies = np.ptp(observations, axis=0) > 0
         return cls(observations.mean(0), np.where(varies, observations.std(0), 1))
+
+    @classmethod
+    def of_arrays(cls, observations: np.ndarray, layout: Layout) -> Self:
+        """The same, but with half their range as the spread of flags and of an image's channels.
+
+        A standard deviation would turn a rare pixel or flag into a large number.
+        """
+
+        def spread(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+            low, high = values.min(0), values.max(0)
+            if len(shape) < 2:
+                flags = ((values == low) | (values == high)).all(0) & (high > low)
+                return np.where(flags, (high - low) / 2, cls.of(values).spread)
+            ranges = np.ptp(values.reshape(-1, shape[-1]), axis=0)
+            ranges = np.where(ranges > 0, ranges, np.ptp(values) or 2)
+            return np.broadcast_to(ranges / 2, shape).ravel()
+
+        parts = zip(np.split(observations, layout.splits, 1), layout.shapes, strict=True)
+        return cls(observations.mean(0), np.concatenate([spread(*x) for x in parts if x[0].size]))
 
     @classmethod
     def identity(cls, size: int) -> Self:
@@ -98,7 +126,13 @@ class StateNetwork(struct.PyTreeNode):
     @jax.jit
     def _init(self, key: Array) -> optax.Params:
         example = self.encode(jnp.zeros(self.scaling.centre.shape))
-        body = self.body.init(key, example)
+        try:
+            body = self.body.init(key, example)
+        except (TypeError, ValueError, IndexError, errors.FlaxError) as error:
+            raise InputError(
+                f"The module failed on its input, with: {error!s:.200}. It gets one vector, unless "
+                "it is wrapped in Structured."
+            ) from error
         if others := sorted(set(body) - {"params"}):
             raise InputError(f"A module may hold only parameters, and this one has '{others[0]}'.")
         head = jnp.zeros((jax.eval_shape(self.body.apply, body, example).size, self.outputs))
@@ -107,9 +141,13 @@ class StateNetwork(struct.PyTreeNode):
     def encode(self, observation: Array) -> Array:
         return self.scaling(observation)
 
+    def features(self, params: Any, encoded: Array) -> Array:
+        """The inputs of the linear layer."""
+        return jnp.asarray(self.body.apply(params["body"], encoded)).ravel()
+
     def apply(self, params: Any, encoded: Array) -> Array:
-        hidden = jnp.asarray(self.body.apply(params["body"], encoded))
-        return jnp.dot(hidden.ravel(), params["kernel"], precision=PRECISION) + params["bias"]
+        features = self.features(params, encoded)
+        return jnp.dot(features, params["kernel"], precision=PRECISION) + params["bias"]
 
     def ascend(self, params: optax.Params, encoded: Array, direction: Array) -> optax.Params:
         pull = jax.vjp(lambda params: self.apply(params, encoded), params)[1]
@@ -117,9 +155,9 @@ class StateNetwork(struct.PyTreeNode):
 
 
 class StateNnx(StateNetwork):
-    """The same layer on an NNX module, whose first weights are data."""
+    """The same layer on an NNX module, whose first weights are data, or on a `Structured` one."""
 
-    body: "Split" = struct.field(pytree_node=True)  # pyright: ignore
+    body: "Split | Reshaping" = struct.field(pytree_node=True)  # pyright: ignore
 
 
 class StateFourier(StateNetwork):
@@ -134,8 +172,8 @@ class StateFourier(StateNetwork):
     def encode(self, observation: Array) -> Array:
         return self.body.features(self.scaling(observation))
 
-    def apply(self, params: Any, encoded: Array) -> Array:
-        return jnp.dot(encoded, params["kernel"], precision=PRECISION) + params["bias"]
+    def features(self, params: Any, encoded: Array) -> Array:
+        return encoded
 
 
 class StateTiles(struct.PyTreeNode):
@@ -205,10 +243,13 @@ def one_hot(codes: np.ndarray, states: int) -> np.ndarray:
 
 
 def observation_model(
-    architecture: Architecture, scaling: Scaling, outputs: int
+    architecture: Architecture, scaling: Scaling, outputs: int, layout: Layout | None = None
 ) -> ObservationModel:
-    """The model of a Flax module, a `RandomFourier` or a `TileCoding`."""
+    """The model of an architecture. Its first inputs have the `layout`; any others are an action."""
+    vector = Layout.of(scaling.centre)
     match architecture:
+        case Structured(module=module):
+            return StateNnx(scaling, _reshaping(module, layout or vector, vector.size), outputs)
         case type():
             raise InputError(f"{architecture.__name__} is a class. Pass an instance of it.")
         case nn.Module():
@@ -216,7 +257,7 @@ def observation_model(
         case NnxModule():
             from jaxoffpac.models.nnx_modules import Split
 
-            return StateNnx(scaling, Split.of(architecture, len(scaling.centre)), outputs)
+            return StateNnx(scaling, Split.of(architecture, vector), outputs)
         case RandomFourier():
             return StateFourier(scaling, architecture, outputs)
         case TileCoding():
@@ -226,6 +267,20 @@ def observation_model(
         "Expected a Flax Linen module, an NNX module, RandomFourier or TileCoding, not "
         f"{architecture!r:.60}."
     )
+
+
+def _reshaping(module: object, layout: Layout, inputs: int) -> Reshaping:
+    match module:
+        case nn.Module():
+            reader = Linen(module)
+        case NnxModule() if not isinstance(module, type):
+            from jaxoffpac.models.nnx_modules import Split
+
+            reader = Split.of(module, layout)
+        case _:
+            raise InputError(f"Structured takes a Linen or NNX module, not {module!r:.60}.")
+    mixer = MLP((64,), normalised=True) if inputs > layout.size else MLP(())
+    return Reshaping(reader, Linen(mixer), layout)
 
 
 @jax.jit

@@ -9,6 +9,7 @@ from flax import nnx, struct, traverse_util
 from jax import Array
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.models.layouts import Layout
 
 T = TypeVar("T")
 
@@ -23,16 +24,17 @@ class Split(struct.PyTreeNode):
     """Its other variables and arrays."""
 
     @classmethod
-    def of(cls, module: object, inputs: int) -> Self:
-        """Refuse a module that cannot take so many `inputs`, or that changes when it does."""
+    def of(cls, module: object, layout: Layout) -> Self:
+        """Refuse a module that cannot take inputs of that `layout`, or that changes when it does."""
         graph, *states = nnx.split(module, nnx.Param, ...)
         split, name = cls(graph, *jax.tree.map(_without_key, states)), type(module).__name__
         try:
-            jax.eval_shape(cls._rehearse, split, jax.ShapeDtypeStruct((inputs,), float))
+            jax.eval_shape(cls._rehearse, split, layout.unflattened(jnp.zeros(layout.size)))
         except Exception as error:  # A user's module may fail in any way.
-            raise InputError(
-                f"The NNX module {name} failed on a vector of {inputs} inputs: {error!s:.300}"
-            ) from error
+            inputs = f"inputs of the shapes {layout.shapes}"
+            if layout.shapes == ((layout.size,),):
+                inputs = f"a vector of {layout.size} inputs"
+            raise InputError(f"The NNX module {name} failed on {inputs}: {error!s:.300}") from error
         return split
 
     def init(self, key: Array, example: Array) -> dict:

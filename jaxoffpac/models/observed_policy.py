@@ -1,8 +1,9 @@
 """A policy on real-valued observations, and its fit to logged behaviour."""
 
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
@@ -10,7 +11,8 @@ from jax import Array
 
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_ONCE, jit_with
 from jaxoffpac.backend.sampling import take
-from jaxoffpac.models.heads import Head
+from jaxoffpac.models.heads import Head, restricted
+from jaxoffpac.models.layouts import Layout, flattened
 from jaxoffpac.models.networks import (
     Architecture,
     ObservationModel,
@@ -48,9 +50,12 @@ class ObservedPolicy(struct.PyTreeNode):
     """The parameters that learning starts from, and that the KL penalty pulls towards."""
 
     @classmethod
-    def build(cls, architecture: Architecture, head: Head, scaling: Scaling) -> Self:
+    def build(
+        cls, architecture: Architecture, head: Head, scaling: Scaling, layout: Layout | None = None
+    ) -> Self:
         """A policy that is the same in every state."""
-        model = observation_model(architecture, Scaling.identity(len(scaling.centre)), head.outputs)
+        unscaled = Scaling.identity(len(scaling.centre))
+        model = observation_model(architecture, unscaled, head.outputs, layout)
         return cls(model, head, scaling, _initial(0, model))
 
     def cloned(self, data: Decisions) -> Self:
@@ -64,13 +69,16 @@ class ObservedPolicy(struct.PyTreeNode):
     def init(self, key: Array) -> optax.Params:
         return self.initial
 
-    def outputs(self, params: optax.Params, observations: np.ndarray) -> Array:
-        """(N, outputs): what `head` turns into actions, for observations (N, k)."""
-        return apply_rows(self.model, params, self.scaling(observations))
+    def outputs(self, params: optax.Params, observations: Any) -> Array:
+        """(N, outputs): what `head` turns into actions, for N observations along a first axis."""
+        vectors = flattened(observations, len(self.scaling.centre))
+        return apply_rows(self.model, params, self.scaling(vectors))  # pyright: ignore
 
-    def act(self, params: optax.Params, observations: np.ndarray) -> Array:
-        """The likeliest discrete actions, or the median continuous ones."""
-        return self.head.mode(self.outputs(params, observations))
+    def act(self, params: optax.Params, observations: Any, allowed: Array | None = None) -> Array:
+        """The likeliest discrete actions that are `allowed`, or the median continuous ones."""
+        outputs = self.outputs(params, observations)
+        allowed = None if allowed is None else jnp.asarray(allowed).reshape(-1, self.head.outputs)
+        return self.head.decoded(self.head.mode(restricted(outputs, allowed)))
 
 
 @jit_with(RUN_ONCE)

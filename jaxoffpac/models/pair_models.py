@@ -1,6 +1,6 @@
 """The critics' models. Each turns its parameters into a table of a batch's rows by actions."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ class Rows(NamedTuple):
     """(rows, k), or (rows, columns, k) if each column has a continuous action of its own."""
     logged: Array | None = None
     """(N, k): rows that come first, and hold the transitions' own pairs and nothing else."""
+    features: tuple[Array, Array] | None = None
+    """The policy's last hidden layer on the `logged` rows and on the others, if it is shared."""
 
 
 class Table(struct.PyTreeNode):
@@ -197,6 +199,42 @@ class Network(struct.PyTreeNode):
         return jnp.concatenate([logged, rest if others else jnp.zeros_like(rest)])
 
     def ascend(self, params: optax.Params, rows: Rows | None, table: Array) -> optax.Params:
+        pull = jax.vjp(lambda params: self.apply(params, rows), params)[1]
+        return optax.tree.add(params, pull(table)[0])
+
+
+class SharedHead(struct.PyTreeNode):
+    """A linear layer on the policy's last hidden layer, which it shares and never trains.
+
+    Each feature has a weight for the state, and one for each discrete action or for each
+    continuous action's value and square. That spans the score of the policy's output layer, as the
+    compatible features of Sutton et al. (2000) do.
+    """
+
+    features: int = struct.field(pytree_node=False)
+    actions: int = struct.field(pytree_node=False)
+    continuous: bool = struct.field(pytree_node=False)
+
+    def init(self, key: Array) -> optax.Params:
+        outputs = 1 + self.actions * (1 + self.continuous)
+        return {"kernel": jnp.zeros((self.features, outputs)), "bias": jnp.zeros(outputs)}
+
+    def apply(self, params: Any, rows: Rows, others: bool = True) -> Array:
+        def table(features: Array, inputs: Array | np.ndarray) -> Array:
+            outputs = jnp.dot(features, params["kernel"], precision="highest") + params["bias"]
+            level, terms = outputs[:, :1], ACTION_SHARE * outputs[:, 1:]
+            if not self.continuous:
+                return level + terms
+            actions = inputs[..., -self.actions :].reshape(len(inputs), -1, self.actions)
+            return level + jnp.sum(terms[:, None] * jnp.dstack([actions, actions**2]), -1)
+
+        assert rows.features is not None
+        assert rows.logged is not None
+        logged, rest = map(table, rows.features, (rows.logged, rows.inputs))
+        logged = jnp.broadcast_to(logged, (len(logged), rest.shape[1]))
+        return jnp.concatenate([logged, rest if others else jnp.zeros_like(rest)])
+
+    def ascend(self, params: optax.Params, rows: Rows, table: Array) -> optax.Params:
         pull = jax.vjp(lambda params: self.apply(params, rows), params)[1]
         return optax.tree.add(params, pull(table)[0])
 

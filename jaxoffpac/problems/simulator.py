@@ -20,13 +20,17 @@ class Move(NamedTuple, Generic[Place]):
     """One step along an unbroken trajectory."""
 
     reward: Array
-    successor: Array
-    """The observation that the step bootstraps from."""
+    successor: Place
+    """What the step bootstraps from."""
     position: Place
     """Where the next step starts."""
     ended: Array
     terminated: Array
     """Whether the episode ended by the task's own rules, and not at a time limit."""
+    episode_return: Array | None = None
+    """On an environment, that of the episode that has ended, and otherwise 0."""
+    completed: Array | None = None
+    """Whether there is such a return."""
 
 
 class Simulator(struct.PyTreeNode):
@@ -70,11 +74,14 @@ class Simulator(struct.PyTreeNode):
     def begin(self, key: Array) -> Array:
         return self.start(jax.random.bits(key, dtype=jnp.uint32))
 
-    def restart(self, words: Array) -> Array:
+    def restart(self, position: Array, words: Array) -> Array:
         return self.start(words[0])
 
     def observe(self, position: Array) -> Array:
         return position
+
+    def allowed(self, position: Array) -> None:
+        """The policy's own offsets bar the actions that a finite problem lacks."""
 
     def move(self, position: Array, action: Array, words: Array) -> Move[Array]:
         reward, next_state, terminated = self.step(position, action, words)

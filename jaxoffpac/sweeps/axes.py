@@ -28,7 +28,8 @@ MAX_CELLS = 10_000
 T = TypeVar("T")
 Label = str | float | None
 Algorithms = Algorithm | Mapping[str, Algorithm]
-Evaluations = FiniteMDP | bool | Sequence[FiniteMDP | bool] | Mapping[str, FiniteMDP | bool]
+Evaluate = FiniteMDP | Environment | bool
+Evaluations = Evaluate | Sequence[Evaluate] | Mapping[str, Evaluate]
 Grid = Mapping[str, ArrayLike | Iterable[object]]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -14,12 +14,14 @@ from jax.tree_util import Partial
 
 from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
+from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import loop, padding, rewards, upgrades
 from jaxoffpac.sweeps.axes import Case
 from jaxoffpac.sweeps.checkpoints import Checkpoints
 from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
 from jaxoffpac.sweeps.design import Design
+from jaxoffpac.sweeps.evaluation import Evaluation
 from jaxoffpac.sweeps.exact import Exact
 from jaxoffpac.sweeps.fingerprint import fingerprint
 from jaxoffpac.sweeps.loop import Job
@@ -39,11 +41,15 @@ class Cell:
     store: Checkpoints | None = None
 
     @classmethod
-    def prepare(cls, case: Case, design: Design, measure: Partial | None) -> Self:
+    def prepare(
+        cls, case: Case, design: Design, measure: Partial | None, episodes: int, horizon: int
+    ) -> Self:
         source = case.algorithm.prepare(case.problem)
         _warn_if_prepared(case, source, design)
-        exact = _exact(case.problem, case.evaluate)
-        job = Job(case.algorithm, source, tuple(filter(None, (exact, measure))))
+        environment = _environment(case, source)
+        exact = None if environment else _exact(case.problem, case.evaluate)
+        evaluation = environment and Evaluation.build(environment, source.policy, episodes, horizon)
+        job = Job(case.algorithm, source, tuple(filter(None, (exact, measure))), evaluation)
         return cls(case, design, job, exact, measure)
 
     @cached_property
@@ -58,13 +64,13 @@ class Cell:
         """The shape of one record of each curve, found without compiling."""
         run = self.design.runs(np.array(0))
         *_, info, record = _first_step.eval_shape(self.job.traceable(), run)
-        return {name: np.shape(value) for name, value in {**info, **record.measures}.items()}
+        return dict.fromkeys(info, ()) | {name: x.shape for name, x in record.measures.items()}
 
     def stored_in(self, folder: Path, schedule: list[int]) -> Self:
         """This cell with a checkpoint, whose records come before the rest of `schedule`."""
         run = self.design.runs(np.array(0))
         marks = fingerprint(self.job, run, self.case.problem, self.exact, self.measure)
-        store = Checkpoints(folder, self.case.algorithm, self.description, marks, schedule)
+        store = Checkpoints(folder, self.case, self.description, marks, schedule)
         design = dataclasses.replace(self.design, schedule=store.schedule)
         return dataclasses.replace(self, design=design, store=store)
 
@@ -120,10 +126,23 @@ def _warn_if_prepared(case: Case, source: object, design: Design) -> None:
             warnings.warn(f"{note} Or name its values in a dict, to prepare each.", stacklevel=1)
 
 
+def _environment(case: Case, source: Any) -> Environment | None:
+    """The one to evaluate on, if any. A user's algorithm may have a policy that cannot act."""
+    acts = hasattr(source.policy, "act")
+    if not isinstance(case.evaluate, Environment):
+        online = case.evaluate is True and isinstance(case.problem, Environment)
+        return cast(Environment, case.problem) if online and acts else None
+    if not acts:
+        raise InputError("evaluate can be an Environment only for Experience or an Environment.")
+    return case.evaluate
+
+
 def _exact(problem: object, evaluate: object) -> Exact | None:
     if not isinstance(evaluate, FiniteMDP):
         if evaluate is not True and evaluate is not False:
-            raise InputError(f"evaluate is {evaluate!r:.60}; expected True, False or a FiniteMDP.")
+            raise InputError(
+                f"evaluate is {evaluate!r:.60}; expected True, False, a FiniteMDP or an Environment."
+            )
         return Exact.build(problem) if evaluate and isinstance(problem, FiniteMDP) else None
     if (shape := getattr(problem, "shape", None)) is None:
         raise InputError(

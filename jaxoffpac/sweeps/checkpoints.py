@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxoffpac import folders, locks
-from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.errors import InputError
 from jaxoffpac.manifests import (
     FORMAT_VERSION,
@@ -18,7 +17,8 @@ from jaxoffpac.manifests import (
     read_manifest,
     write_manifest,
 )
-from jaxoffpac.sweeps import devices, snapshots
+from jaxoffpac.sweeps import devices, snapshots, upgrades
+from jaxoffpac.sweeps.axes import Case
 from jaxoffpac.sweeps.descriptions import Json, differences
 from jaxoffpac.sweeps.fingerprint import Mark
 from jaxoffpac.sweeps.snapshots import LAST_RENAMING_FORMAT, Snapshot
@@ -88,7 +88,7 @@ class Checkpoints:
     def __init__(
         self,
         folder: Path,
-        algorithm: Algorithm,
+        case: Case,
         description: Mapping[str, Json],
         marks: Mapping[str, Mark],
         schedule: list[int],
@@ -100,7 +100,7 @@ class Checkpoints:
         manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
         if _begun(folder):
             try:
-                self._adopt(manifest, algorithm)
+                self._adopt(manifest, case)
             except (KeyError, TypeError, AttributeError, IndexError) as error:
                 raise InputError(f"{self.folder / MANIFEST} is damaged.") from error
         # No host may write before all have read.
@@ -125,7 +125,7 @@ class Checkpoints:
     def save(self, group: int, snapshot: Snapshot) -> None:
         self._write(lambda: snapshots.write(self.folder, group, snapshot))
 
-    def _adopt(self, manifest: Mapping[str, Any], algorithm: Algorithm) -> None:
+    def _adopt(self, manifest: Mapping[str, Any], case: Case) -> None:
         """Continue an earlier sweep, if it is the same one."""
         recorded, self.group_size = list(manifest["schedule"]), index(manifest["group_size"])
         marks = {name: Mark(*mark) for name, mark in manifest.get("fingerprint", {}).items()}
@@ -133,7 +133,8 @@ class Checkpoints:
         certain = (
             name for name in changed if marks[name].conditions == self.marks[name].conditions
         )
-        changes = [*differences(manifest, self.description, algorithm), *certain]
+        manifest = upgrades.with_former_settings(manifest, case.algorithm, case.problem)
+        changes = [*differences(manifest, self.description, case.algorithm), *certain]
         if changes:
             raise InputError(
                 f"The checkpoint in {self.folder} was made with different {changes[0]}. "

@@ -45,7 +45,6 @@ def differences(
         value = getattr(algorithm, field.name)
         # A setting that is newer than the checkpoint was at its default.
         default = value if field.default is dataclasses.MISSING else field.default
-        default = field.metadata.get("formerly", default)
         recorded = manifest["settings"].get(field.name, plain(default))
         hashed = plain(value) == OPTIMISER and str(recorded).startswith(f"{OPTIMISER} ")
         now = _as_hashed(value, recorded, manifest["packages"]) if hashed else plain(value)

@@ -81,10 +81,10 @@ def fingerprint(
         if tree is not None
     }
     trace = jax.make_jaxpr(loop.first_step, return_shape=True)
-    traced, shapes = trace(job.replace(measures=()).traceable(), run)
+    traced, shapes = trace(job.replace(measures=(), evaluation=None).traceable(), run)
     programs = {"code in its optimiser, environment, networks or algorithm": traced}
     if measure:
-        measured = job.replace(measures=(measure,)).traceable()
+        measured = job.replace(measures=(measure,), evaluation=None).traceable()
         programs["code in its measure"], _ = trace(measured, run)
     stream = _random_stream()
     for name, rows in probes.answers(job, problem, measure, *shapes[:2]).items():

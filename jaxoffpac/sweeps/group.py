@@ -11,7 +11,8 @@ import numpy as np
 from jaxoffpac.backend.loops import Span
 from jaxoffpac.backend.noise import Clock
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps import devices, loop
+from jaxoffpac.manifests import FORMAT_VERSION
+from jaxoffpac.sweeps import devices, loop, upgrades
 from jaxoffpac.sweeps.plan import Plan
 from jaxoffpac.sweeps.result import Outcome
 from jaxoffpac.sweeps.snapshots import Snapshot
@@ -24,8 +25,14 @@ FIRST_CHUNK_STEPS, MAX_CHUNK_STEPS = 16, 2**30
 
 
 class Group:
-    def __init__(self, job: loop.Job, runs: loop.Run, plan: Plan, schedule: list[int]) -> None:
-        self.job, self.plan, self.schedule, self.size = job, plan, schedule, len(runs.seed)
+    """It counts calls of the algorithm's step, each a round of `per_round` of the sweep's steps."""
+
+    def __init__(
+        self, job: loop.Job, runs: loop.Run, plan: Plan, schedule: list[int], per_round: int
+    ) -> None:
+        self.job, self.plan, self.size = job, plan, len(runs.seed)
+        self.schedule = [-(-step // per_round) for step in schedule]
+        """The round that each record ends."""
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
         self.step, self._steps = 0, FIRST_CHUNK_STEPS
@@ -37,8 +44,8 @@ class Group:
         """Which loop takes the steps, and why."""
         self.initial, self.diverged = self._measured(self._latest)
         self.curves = {
-            name: np.full((self.size, len(schedule), *total.shape[1:]), np.nan, total.dtype)
-            for name, total in (self.carry.totals | self.initial).items()
+            name: np.full((self.size, len(schedule), *first.shape[1:]), np.nan, first.dtype)
+            for name, first in (self._means(1) | self.initial).items()
         }
 
     @property
@@ -60,12 +67,13 @@ class Group:
         self._steps = int(np.clip(fitting, 1, MAX_CHUNK_STEPS))
         if self.step == self.schedule[index]:
             steps = self.step - (self.schedule[index - 1] if index else 0)
-            means = devices.fetch(self.carry._replace(state=None), self.size).means(steps)
+            means = self._means(steps)
             self._latest, self.carry = self._record()
             measures, diverged = self._measured(self._latest)
             self.diverged |= diverged
             for name, curve in self.curves.items():
                 curve[:, index] = measures[name] if name in measures else means[name]
+            self._repeat(index + 1)
 
     def outcome(self, with_state: bool) -> Outcome:
         record = self._latest or self._record()[0]
@@ -78,6 +86,7 @@ class Group:
     def snapshot(self) -> Snapshot:
         leaves = jax.tree.leaves(devices.fetch(self.carry, self.size))
         return {
+            "format": np.array(FORMAT_VERSION),
             "step": np.array(self.step),
             "diverged": self.diverged,
             **{f"carry-{index}": leaf for index, leaf in enumerate(leaves) if leaf.size},
@@ -97,14 +106,24 @@ class Group:
                 return jax.random.wrap_key_data(jnp.asarray(leaf), impl=jax.random.key_impl(like))
             return leaf
 
+        snapshot = upgrades.migrated(snapshot, self.carry, self.job.source)
         leaves, structure = jax.tree.flatten(self.carry)
-        essential = len(leaves) - len(self.carry.excess)
+        essential = len(leaves) - len(jax.tree.leaves(self.carry.excess))
         self.carry = structure.unflatten([restored(*entry) for entry in enumerate(leaves)])
         self.step, self.diverged = int(snapshot["step"]), snapshot["diverged"].copy()
         self._latest = None
         for name, curve in self.curves.items():
             if (saved := snapshot.get(f"curve-{name}")) is not None:
                 curve[:, : saved.shape[1]] = saved
+                self._repeat(saved.shape[1])
+
+    def _repeat(self, first: int) -> None:
+        """Fill the records from `first` on that end in the same round as the one before them."""
+        for name in filter(self.carry.repeated, self.curves):
+            self.curves[name][:, first : self.recorded] = self.curves[name][:, first - 1, None]
+
+    def _means(self, steps: int) -> dict[str, np.ndarray]:
+        return devices.fetch(self.carry._replace(state=None), self.size).means(steps)
 
     def _chunk(self, steps: int) -> tuple[loop.Carry, loop.Fixed]:
         span = Span(Clock.at(self.step), np.int32(steps))
@@ -121,4 +140,4 @@ class Group:
         return jax.tree.map(np.asarray, measures), np.asarray(diverged)
 
     def _record(self) -> tuple[loop.Record, loop.Carry]:
-        return loop.record(self.plan.layout, self.job, self.runs, self.carry)
+        return loop.record(self.plan.layout, self.job, self.runs, self.carry, Clock.at(self.step))

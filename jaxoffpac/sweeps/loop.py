@@ -21,14 +21,17 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxoffpac.algorithms.base import Algorithm, Info
+from jaxoffpac.algorithms.base import Algorithm, Info, WeightedSum
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
 from jaxoffpac.backend.loops import Loop, Span, scan_runs
 from jaxoffpac.backend.noise import Clock, Noise, noise_at
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.policies import Softmax
+from jaxoffpac.sweeps.evaluation import Evaluation
 
 RUN_AXIS = "runs"
+# Keeps the keys of evaluation apart from those that a run starts with.
+EVALUATION_STREAM = 0x6576616C
 
 T = TypeVar("T")
 Measure = Callable[..., Info]
@@ -55,6 +58,7 @@ class Job(struct.PyTreeNode):
     source: Any
     measures: tuple[Measure, ...]
     """They are pytrees."""
+    evaluation: Evaluation | None = None
     classes: tuple[type, ...] = struct.field(pytree_node=False, default=())
     """JAX 0.10 takes dataclasses with like fields for one structure. Without these it would now
     and then run one class's compiled program for another."""
@@ -94,7 +98,19 @@ class Carry(NamedTuple):
 
     def means(self, steps: ArrayLike) -> Info:
         """One point of each curve, after `steps` steps since the last record."""
-        return {name: total / steps for name, total in self.totals.items()}
+
+        def mean(entry: Any) -> Any:
+            total, weight = entry if isinstance(entry, WeightedSum) else (entry, steps)
+            where = jnp.where if isinstance(total, Array) else np.where
+            return where(weight > 0, total / where(weight > 0, weight, 1), np.nan).astype(
+                total.dtype
+            )
+
+        return {name: mean(entry) for name, entry in self.totals.items()}
+
+    def repeated(self, name: str) -> bool:
+        """Whether a record that falls in the same round as the one before repeats this curve."""
+        return not isinstance(self.totals.get(name), WeightedSum)
 
     def emptied(self) -> "Carry":
         zeros = jax.tree.map(jnp.zeros_like, self.totals)
@@ -135,7 +151,7 @@ def first_step(job: Job, run: Run) -> tuple[optax.Params, ArrayTree, Info, Recor
     """All that one run computes, once: its first policy, a step's state and info, and a record."""
     own, (state, noise) = job.of(run), _beginning(job, run)
     params, (stepped, info) = own.algorithm.output(state), _step(job, run, state, noise)
-    return params, stepped, info, _record(own, run, state)
+    return params, stepped, info, _record(own, run, state, info, Clock.at(0))
 
 
 def first_carry(job: Job, run: Run) -> Carry:
@@ -144,7 +160,7 @@ def first_carry(job: Job, run: Run) -> Carry:
     stepped, info = _step.eval_shape(job, run, state, noise)
     # Matching the step's types now spares a second compilation later.
     state = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), state, stepped)
-    zeros = {name: jnp.zeros(()) for name in info}
+    zeros = jax.tree.map(lambda _: jnp.zeros(()), info)
     return Carry(state, zeros, zeros)
 
 
@@ -152,10 +168,10 @@ def step(job: Job, run: Run, carry: Carry, noise: Noise) -> Carry:
     """One run's carry a step later."""
     state, info = _step(job, run, carry.state, noise)
     # Kahan's summation keeps float32 from drifting.
-    terms = {name: info[name] - carry.excess[name] for name in info}
+    terms = jax.tree.map(jnp.subtract, info, carry.excess)
     totals = jax.tree.map(jnp.add, carry.totals, terms)
-    excess = {name: (totals[name] - carry.totals[name]) - terms[name] for name in terms}
-    return Carry(state, totals, {n: jnp.where(jnp.isfinite(x), x, 0) for n, x in excess.items()})
+    excess = jax.tree.map(lambda new, old, term: (new - old) - term, totals, carry.totals, terms)
+    return Carry(state, totals, jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), excess))
 
 
 def noise_size(job: Job, run: Run) -> int:
@@ -196,14 +212,15 @@ def check_loop(layout: Layout, job: Job, run: Run) -> None:
 
 
 @jit_with(COMPILE_FAST)
-def record(layout: Layout, job: Job, runs: Run, carry: Carry) -> tuple[Record, Carry]:
+def record(layout: Layout, job: Job, runs: Run, carry: Carry, now: Clock) -> tuple[Record, Carry]:
     """Evaluate every run's policy, and start its totals afresh."""
 
-    def record_one(job: Job, run: Run, carry: Carry) -> tuple[Record, Carry]:
-        return _record(job.of(run), run, carry.state), carry._replace(state=None).emptied()
+    def record_one(shared: tuple[Job, Clock], run: Run, carry: Carry) -> tuple[Record, Carry]:
+        found = _record(shared[0].of(run), run, carry.state, carry.totals, shared[1])
+        return found, carry._replace(state=None).emptied()
 
     tile = layout.tile if layout.measure_together else 1
-    found, emptied = _over_runs(layout.mesh, tile, record_one, job, runs, carry)
+    found, emptied = _over_runs(layout.mesh, tile, record_one, (job, now), runs, carry)
     return found, emptied._replace(state=carry.state)
 
 
@@ -221,10 +238,15 @@ def _step(job: Job, run: Run, state: ArrayTree, noise: Noise) -> tuple[ArrayTree
     return state, _single_numbers(info, run)
 
 
-def _record(job: Job, run: Run, state: ArrayTree) -> Record:
+def _record(job: Job, run: Run, state: ArrayTree, info: Info, now: Clock) -> Record:
     algorithm, source = job.algorithm, job.source
     found = [_checked("measure", each(algorithm, state, source), run) for each in job.measures]
     params = algorithm.output(state)
+    if job.evaluation and not any("evaluation" in own for own in (info, *found)):
+        key = functools.reduce(
+            jax.random.fold_in, (EVALUATION_STREAM, *now), jax.random.key(run.seed)
+        )
+        found.append({"evaluation": job.evaluation(source.policy, params, key)})
     return Record(
         {name: jnp.asarray(value, float) for each in found for name, value in each.items()},
         algorithm.diverged(state, source),
@@ -255,7 +277,10 @@ def _checked(origin: str, info: Info, run: Run) -> Info:
 
 def _single_numbers(info: Info, run: Run) -> Info:
     """A step's `info`, if each of its entries can be averaged into a curve."""
-    for name, value in _checked("The step's info", info, run).items():
+    plain = info
+    if isinstance(info, Mapping):
+        plain = {name: x.total if isinstance(x, WeightedSum) else x for name, x in info.items()}
+    for name, value in _checked("The step's info", plain, run).items():
         if np.shape(value):
             raise InputError(
                 f"The step's info gives several numbers as '{name}', and a curve takes one. "

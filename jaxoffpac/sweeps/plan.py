@@ -46,7 +46,8 @@ def make_plan(
     state = max(job.algorithm.state_bytes(job.source), 1)
     scratch = max(job.algorithm.scratch_bytes(job.source), 1)
     shared = sum(np.size(leaf) * 4 for leaf in jax.tree.leaves(job.traceable()))
-    per_run = STATE_COPIES * state + scratch + noise_bytes(job.algorithm.noise_size(job.source))
+    noise = noise_bytes(job.algorithm.noise_size(job.source), jax.default_backend())
+    per_run = STATE_COPIES * state + scratch + noise
     if (needed := shared + per_run + measure_bytes) > memory:
         raise InputError(
             f"One run needs about {needed / 1e9:.3g} GB, and {memory / 1e9:.3g} GB is free for it. "

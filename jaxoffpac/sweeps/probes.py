@@ -21,8 +21,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.algorithms.dr_offpac.settings import Given
 from jaxoffpac.errors import InputError
+from jaxoffpac.models.layouts import Layout
 from jaxoffpac.models.networks import NnxModule
-from jaxoffpac.problems.environments import Environment, random_action
+from jaxoffpac.problems.environments import Environment
 from jaxoffpac.sweeps.loop import Job, Measure
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ def _weights_and_outputs(module: NnxModule) -> Array:
     weights = jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
     for size in sorted({INPUTS, *(size for leaf in weights for size in np.shape(leaf))}):
         with contextlib.suppress(InputError):
-            split, inputs = Split.of(module, size), 3 * _wave((8, size))
+            split, inputs = Split.of(module, Layout.of(np.zeros(size))), 3 * _wave((8, size))
             apply = functools.partial(split.apply, split.init(jax.random.key(0), inputs[0]))
             return _flat([weights, jax.vmap(apply)(inputs)])
     return _flat(weights)
@@ -116,7 +117,8 @@ def _weights_and_outputs(module: NnxModule) -> Array:
 
 def _episodes(environment: Environment) -> Array:
     def step(state: ArrayTree, keys: Array) -> tuple[ArrayTree, Array]:
-        state, *outcome = environment.step(keys[0], state, random_action(environment, keys[1]))
+        action = environment.head.decoded(environment.random_action(keys[1], state))
+        state, *outcome = environment.step(keys[0], state, action)
         return state, _flat(outcome)
 
     def episode(keys: Array) -> Array:

@@ -134,7 +134,7 @@ class SweepResult:
         bootstrap's, which draws seeds anew within each problem.
 
         Args:
-            curve: By default `value`, or else `estimate`.
+            curve: By default the first of `value`, `evaluation`, `return` and `estimate`.
             centre: "iqm" makes `mean` the interquartile mean: that of the middle half of the runs.
             pool: Whether to take all problems' runs together. By default only "iqm" does.
             baseline: A label on one or more axes, as in `{"algorithm": "AC-DC"}`. From each run,
@@ -277,7 +277,10 @@ class SweepResult:
         if not known:
             raise InputError("There are no curves. Have the step give some, or add a measure.")
         if name is None:
-            return next(curve for curve in ("value", "estimate", *known) if curve in known)
+            # Where no episode ever ends, `return` says nothing.
+            ended = "return" in known and self.curves["return"].notnull().any()
+            preferred = "value", "evaluation", *["return"] * bool(ended), "estimate", *known
+            return next(curve for curve in preferred if curve in known)
         if name not in known:
             raise InputError(f"There is no curve '{name}'. Choose from {', '.join(known)}.")
         return name

@@ -3,7 +3,8 @@
 import numpy as np
 
 from jaxoffpac.algorithms.base import Algorithm
-from jaxoffpac.problems.environments import Environment, explore
+from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.environments.walk import random_walk
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
@@ -40,11 +41,11 @@ def _observed(algorithm: Algorithm, world: Environment, means: np.ndarray) -> di
 
     if not (means.size and stays_at(means[:, :1]).any()):
         return {}
-    *_, moves = explore(world)
+    walk = random_walk(world)
     return {
         sentence: stays_at(level)
-        for level in np.unique([np.min(moves.reward), np.max(moves.reward)])
-        for sentence in _said(algorithm, level, np.asarray(moves.terminated))
+        for level in np.unique([walk.rewards.min(), walk.rewards.max()])
+        for sentence in _said(algorithm, level, walk.terminated)
     }
 
 

@@ -19,7 +19,8 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import checkpoints, devices, interrupts, padding, upgrades
 from jaxoffpac.sweeps.axes import Algorithms, Axes, Evaluations, Grid, naming
 from jaxoffpac.sweeps.cell import Cell
-from jaxoffpac.sweeps.design import TRACED, Design, reusable
+from jaxoffpac.sweeps.design import TRACED, Design, reusable, whole
+from jaxoffpac.sweeps.evaluation import MAX_EPISODES, MAX_HORIZON
 from jaxoffpac.sweeps.group import Group
 from jaxoffpac.sweeps.interrupts import Interrupted
 from jaxoffpac.sweeps.joining import joined
@@ -57,6 +58,8 @@ def sweep(
     memory: float | None = None,
     progress: bool = True,
     loop: Loop = "auto",
+    evaluation_episodes: int = 16,
+    evaluation_horizon: int = 1_000,
 ) -> SweepResult:
     """Train every seed of every algorithm on every problem, under every combination of `grid`.
 
@@ -73,8 +76,8 @@ def sweep(
         grid: Values for any settings, and for `gamma`. A dict names a setting's values.
         record_every: Steps between records, or the steps to record. By default 40 records.
         evaluate: Whether to record a `FiniteMDP`'s exact curves, which cost a linear solve per
-            run and record. Where `problem` is data drawn from an MDP, that MDP. For several
-            problems, also a list or dict with an entry for each.
+            run and record, or an `Environment`'s `evaluation`. Where `problem` is data drawn from
+            one of those, that one. For several problems, also a list or dict with an entry for each.
         measure: Further curves: a function of (algorithm, state, source) to named numbers or
             arrays.
         checkpoint: A folder to save progress in. The same call resumes from it, and a call
@@ -84,6 +87,8 @@ def sweep(
         progress: Whether to show a progress bar on standard error.
         loop: What takes the steps: "native" machine code on a CPU, or "xla". By default the first
             wherever it can run. The result's `loop` says which it was, and why.
+        evaluation_episodes: How many fresh episodes each point of `evaluation` is the mean of.
+        evaluation_horizon: The steps after which such an episode is cut.
 
     Raises:
         InputError: Before any training, if the request is malformed or cannot fit.
@@ -99,6 +104,8 @@ def sweep(
     further = jax.tree_util.Partial(measure) if measure else None
     checks.reals("checkpoint_every", checkpoint_every)
     limit = None if memory is None else 1e9 * checks.numbers("memory", memory, ()).item()
+    episodes = whole("evaluation_episodes", evaluation_episodes, MAX_EPISODES)
+    horizon = whole("evaluation_horizon", evaluation_horizon, MAX_HORIZON)
 
     axes = Axes.of(algorithm, problem, evaluate, grid or {})
     asked = reusable(seeds), axes.numbers, steps, reusable(record_every), len(axes.cases)
@@ -110,9 +117,11 @@ def sweep(
     for case, design in zip(axes.cases, designs, strict=True):
         if checkpoint:
             begun_in = checkpoints.begun_in(Path(checkpoint))
-            case = case._replace(algorithm=upgrades.as_begun(case.algorithm, begun_in))
+            case = case._replace(
+                algorithm=upgrades.as_begun(case.algorithm, case.problem, begun_in)
+            )
         with naming(case.labels):
-            cells.append(Cell.prepare(case, design, further))
+            cells.append(Cell.prepare(case, design, further, episodes, horizon))
     if axes.labels or measure:
         _check_curves(cells, axes)
 
@@ -198,22 +207,27 @@ def _run_cell(
     if store:
         store.begin(plan.group)
     shared, before = devices.replicate(cell.job.traceable(), plan.layout.mesh), bar.n
-    outcomes, stop, ran_on = [], False, ""
+    outcomes, stop, ran_on, last = [], False, "", design.schedule[-1]
+    per_round = cell.job.algorithm.transitions_per_step(cell.job.source)
+
+    def show(number: int, rounds: int) -> None:
+        bar.update(before + number * last + min(rounds * per_round, last) - bar.n)
+
     for number, first in enumerate(task.firsts):
         runs = design.runs(np.arange(first, min(first + plan.group, design.size)))
-        group = Group(shared, runs, plan, design.schedule)
+        group = Group(shared, runs, plan, design.schedule, per_round)
         if store and (snapshot := store.load(number)):
             group.restore(snapshot)
         saved_at = time.monotonic()
         while not (stop or group.finished):
             group.advance()
-            bar.update(before + number * design.schedule[-1] + group.step - bar.n)
+            show(number, group.step)
             due = time.monotonic() - saved_at >= checkpoint_every
             stop, due = devices.agree(interrupt.is_set(), due)
             if store and (due or stop or group.finished):
                 store.save(number, group.snapshot())
                 saved_at = time.monotonic()
-        bar.update(before + number * design.schedule[-1] + group.step - bar.n)
+        show(number, group.step)
         outcomes.append(group.outcome(with_state=len(task.firsts) == 1))
         ran_on = group.loop
         if stop:

@@ -78,7 +78,9 @@ def _seed(seed: Any) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _train(job: Job, seed: Array, steps: int, records: int) -> tuple[Any, Info]:
-    ends = [steps * record // records for record in range(records + 1)]
+    own = job.of(Run(seed, {}))
+    per_round = own.algorithm.transitions_per_step(own.source)
+    ends = [-(-(steps * record // records) // per_round) for record in range(records + 1)]
     arrays, structure = jax.tree.flatten(job)
 
     def single(seed: Array, *arrays: Array) -> tuple[Any, Info]:
@@ -157,4 +159,6 @@ def _recorded(
 
     starts = Clock(*np.transpose([Clock.at(step) for step in ends[:-1]]))
     carry, curves = jax.lax.scan(take_record, carry, Span(starts, np.diff(ends).astype(np.int32)))
-    return carry.state, curves
+    # A record that ends in the same round as the one before has no steps of its own.
+    firsts = np.searchsorted(ends[1:], ends[1:])
+    return carry.state, {n: x[firsts] if carry.repeated(n) else x for n, x in curves.items()}

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxoffpac as jo
 from benchmarks import training_gradients
 from jaxoffpac.algorithms.dr_offpac.online import replay
-from jaxoffpac.algorithms.dr_offpac.summary import Returns
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.optimisers import scale_by_adam
 from jaxoffpac.backend import linalg
 from jaxoffpac.problems.simulator import Move

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
-from jaxoffpac.algorithms.dr_offpac.summary import Returns
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
 
 LINEAR = jo.MLP(())

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import jaxoffpac as jo
-from jaxoffpac.algorithms.dr_offpac.summary import Returns
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.models.networks import Scaling
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from tests.reference import random_mdp, run

@@ -9,6 +9,7 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac import repairs, streams
 from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised, RandomIterate
 from jaxoffpac.algorithms.dr_offpac.audit import Audit
+from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryActionMixed
 from jaxoffpac.algorithms.dr_offpac.corrections import Forward
 from jaxoffpac.algorithms.dr_offpac.critic_one import Joint, Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, linear_critic
@@ -46,7 +47,9 @@ NETWORK_SETTINGS = {
 }
 # The settings that decide which parts a source has.
 PREPARED = "estimator", "mode", "form", "solver", "critic_one", "iterate", "sampling", "whiten"
-PREPARED += "batch_size", "buffer_size"
+PREPARED += "batch_size", "buffer_size", "num_envs", "updates_per_step", "n_step"
+# The settings that have a meaning only on an environment.
+ONLINE = "num_envs", "updates_per_step", "n_step", "entropy", "novelty", "persistence"
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
 NETWORK_OPTIMISER = Optimiser(step=0.001, sgd_step=0.1, b2=0.999, eps=1e-16)
 BATCH_SIZES = 256, 4_096
@@ -58,6 +61,7 @@ DISCRETE_PENALTY, CONTINUOUS_PENALTY = 0.001, 0.02
 
 def finite_source(settings: Settings, data: Transitions) -> Source:
     data.check_discount(data.gamma)
+    _check_offline(settings)
     shares = data.distribution()
     batch_size = settings.batch_size or int(np.clip(shares.size // 2, *BATCH_SIZES))
     importance = streams.balanced(shares) if settings.sampling == "balanced" else 1.0
@@ -80,14 +84,15 @@ def finite_source(settings: Settings, data: Transitions) -> Source:
 
 def observed_source(settings: Settings, data: Experience) -> Source:
     data.check_discount(data.gamma)
+    _check_offline(settings)
     _check_networks(settings)
     policy = _observed_policy(settings, data)
     size, outputs, actions = data.observations.shape[1], policy.head.outputs + 1, data.actions
-    kind = streams.TabulatedStream if data.tabulated else streams.ObservedStream
+    columns = EveryActionMixed()
     penalty, batch_size = DISCRETE_PENALTY, settings.batch_size or data.batch_size
     if isinstance(policy.head, Gaussian):
         size, outputs, actions = size + actions.shape[1], 1, policy.head.standardised(actions)
-        kind, penalty = streams.ContinuousStream, CONTINUOUS_PENALTY
+        columns, penalty = DrawnActions(actions.shape[1]), CONTINUOUS_PENALTY
 
     def critic(role: str) -> Critic:
         chosen = MLP() if getattr(settings, role) is None else getattr(settings, role)
@@ -100,7 +105,10 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     rows = len(data.observations) if data.tabulated else 3 * batch_size
     sampler = streams.Sampler.build(data, np.arange(len(actions)))
     logged = policy.scaling(data.observations), data.states, actions
-    stream = kind(sampler, batch_size, HIDDEN_COLUMNS * rows, *logged)
+    held = sampler, batch_size, HIDDEN_COLUMNS * rows, *logged
+    stream = (
+        streams.TabulatedStream(*held) if data.tabulated else streams.ObservedStream(*held, columns)
+    )
     shares = np.bincount(data.states, data.weights, len(data.observations))[:, None]
     summary = Summary.build(data, shares, shares).replace(penalty=penalty)
     parts = chosen_parts(settings, NETWORK_OPTIMISER)
@@ -154,17 +162,17 @@ def _softmax(settings: Settings, data: Transitions, seen: np.ndarray) -> Softmax
     return Softmax.build(model, allowed, data.initial_policy, data.pinned)
 
 
-def policy_head(settings: Settings, data: Experience) -> Head:
+def policy_head(settings: Settings, head: Head) -> Head:
     if (std := settings.action_std) is None:
-        return data.head
-    if not isinstance(data.head, Gaussian) or checks.numbers("action_std", std, ()) <= 0:
+        return head
+    if not isinstance(head, Gaussian) or checks.numbers("action_std", std, ()) <= 0:
         raise InputError("action_std must be above 0, and the actions continuous.")
-    return data.head.replace(std=float(std))
+    return head.replace(std=float(std))
 
 
 def _observed_policy(settings: Settings, data: Experience) -> ObservedPolicy:
     """The data's initial policy, or else a uniform one."""
-    head, std, given = policy_head(settings, data), settings.action_std, data.initial_policy
+    head, std, given = policy_head(settings, data.head), settings.action_std, data.initial_policy
     if given is None:
         architecture = MLP() if settings.policy is None else settings.policy
         return ObservedPolicy.build(architecture, head, Scaling.of(data.observations))
@@ -185,13 +193,26 @@ def _shapes(model: Model) -> list[tuple[int, ...]]:
     return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(model.init, jax.random.key(0)))]
 
 
+def needs_linear_critics(settings: Settings) -> str | None:
+    """The first setting that does, if any."""
+    differing = (name for name, x in NETWORK_SETTINGS.items() if getattr(settings, name) != x)
+    return next((f"{name}={getattr(settings, name)!r}" for name in differing), None)
+
+
 def _check_networks(settings: Settings) -> None:
-    for name, value in NETWORK_SETTINGS.items():
-        if getattr(settings, name) != value:
-            raise InputError(
-                f"{name}={getattr(settings, name)!r} is for tables and arrays of features. "
-                f"Networks, RandomFourier and TileCoding critics need {name}={value!r}."
-            )
+    if because := needs_linear_critics(settings):
+        name = because.partition("=")[0]
+        raise InputError(
+            f"{because} is for tables and arrays of features. Networks, RandomFourier and "
+            f"TileCoding critics need {name}={NETWORK_SETTINGS[name]!r}."
+        )
+
+
+def _check_offline(settings: Settings) -> None:
+    for name in ONLINE:
+        value, default = getattr(settings, name), getattr(Settings, name)
+        if value not in (None, default, 1 if default is None else 0):
+            raise InputError(f"{name} is for an Environment, and this problem is not one.")
 
 
 def check_joint(settings: Settings, critics: Four[Critic], shared: bool) -> None:

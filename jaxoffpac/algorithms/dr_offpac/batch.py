@@ -40,6 +40,8 @@ class Batch(struct.PyTreeNode):
     """Once actions are sampled, the `probs` that they were drawn from."""
     rows: Rows | None = None
     """What a `Model` is applied to, to fill this batch's tables."""
+    multi_step: "Batch | None" = None
+    """The same pairs with the rewards and the successors of several steps, for Q to learn from."""
     curves: dict[str, Array] = struct.field(default_factory=dict)
     """What a sweep should record of this draw."""
 

@@ -32,20 +32,21 @@ class Adjoint(struct.PyTreeNode):
             # The repaired ratio overshoots zero where visits die out, which reverses the gradient.
             ratio_fix = jax.tree.map(lambda fix, rho: jnp.maximum(fix, -rho), ratio_fix, ratio)
         tables = self._terms(Four(q, ratio, ratio_fix, q_fix), critics)
-
-        def surrogate(w: optax.Params) -> Array:
-            q, ratio, ratio_fix, q_fix = tables
-            return estimators.adjoint_surrogate(scene.under(w), q, ratio, q_fix, ratio_fix)
-
+        gradient = jax.grad(self._surrogate)(scene.params, tables, fits, scene)
         flows = flow_equation(batch, estimators.imbalance(batch, ratio))
         values = value_equation(batch, estimators.surprises(batch, q), self._density(ratio))
-        return jax.grad(surrogate)(scene.params), fits._replace(
+        return gradient, fits._replace(
             grad_q=critics.grad_q.update(fits.grad_q, flows, scene),
             grad_ratio=critics.grad_ratio.update(fits.grad_ratio, values, scene),
         )
 
     def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
         return fits
+
+    def _surrogate(self, w: optax.Params, tables: Four, fits: Four, scene: Scene) -> Array:
+        """A number whose derivative in `w` is G_DR."""
+        q, ratio, ratio_fix, q_fix = tables
+        return estimators.adjoint_surrogate(scene.under(w), q, ratio, q_fix, ratio_fix)
 
     def _terms(self, tables: Four, critics: Four[Critic]) -> Four:
         """The tables that the gradient is made of."""
@@ -54,6 +55,18 @@ class Adjoint(struct.PyTreeNode):
     def _density(self, ratio: Array | None) -> Array | None:
         # A negative weight would make Critic III's equation unstable.
         return jnp.maximum(ratio, 0) if self.log_form and ratio is not None else None
+
+
+class Pathwise(Adjoint):
+    """The same gradient for continuous actions, taken through each action and not its weight."""
+
+    def _surrogate(self, w: optax.Params, tables: Four, fits: Four, scene: Scene) -> Array:
+        batch, critics = scene.batch, scene.source.critics
+        assert batch.rows is not None
+        moved = batch.replace(rows=batch.rows._replace(inputs=scene.source.policy.inputs(w)))
+        q = critics.q.read(fits.q, scene._replace(batch=moved))
+        q_fix = critics.grad_ratio.read(fits.grad_ratio, scene._replace(batch=moved))
+        return estimators.adjoint_surrogate(batch, q, tables.ratio, q_fix, tables.grad_q)
 
 
 class Forward(Adjoint):

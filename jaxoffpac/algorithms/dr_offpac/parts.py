@@ -4,13 +4,14 @@ A part holds data and choices. It reads every number from the run's settings and
 steps, since a grid changes those after `prepare`.
 """
 
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
 
+from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
@@ -43,6 +44,8 @@ class State(NamedTuple):
     """The random iterate so far."""
     stream: Any = None
     """What the stream remembers."""
+    log_temperature: Array | None = None
+    """The logarithm of the entropy term's weight."""
 
 
 class Scene(NamedTuple):
@@ -60,6 +63,50 @@ class Scene(NamedTuple):
     def under(self, params: optax.Params) -> Batch:
         """The batch as a function of the policy's parameters."""
         return self.batch.replace(probs=self.source.policy.probs(params))
+
+
+class Collector(Protocol[T]):
+    """Adds transitions to the memory of the stream, a `T`, at the start of each step."""
+
+    @property
+    def transitions(self) -> int:
+        """How many of a sweep's `steps` one step counts for."""
+        ...
+
+    @property
+    def updates(self) -> int:
+        """How many batches a step then learns from."""
+        ...
+
+    def collecting_size(self, settings: Settings) -> int:
+        """The random words that `collect` takes."""
+        ...
+
+    def begin(self, memory: Any, key: Array, settings: Settings) -> T:
+        """The first memory, given the one that the stream makes."""
+        ...
+
+    def collect(
+        self, memory: T, words: Array, params: optax.Params, source: "Source", settings: Settings
+    ) -> tuple[T, Info]: ...
+
+
+class Offline(struct.PyTreeNode):
+    """The `Collector` of data that never grow."""
+
+    transitions: ClassVar[int] = 1
+    updates: ClassVar[int] = 1
+
+    def collecting_size(self, settings: Settings) -> int:
+        return 0
+
+    def begin(self, memory: T, key: Array, settings: Settings) -> T:
+        return memory
+
+    def collect(
+        self, memory: T, words: Array, params: optax.Params, source: "Source", settings: Settings
+    ) -> tuple[T, Info]:
+        return memory, {}
 
 
 class Stream(Protocol[T]):
@@ -149,6 +196,7 @@ class Source(struct.PyTreeNode):
     choices: tuple[tuple[str, object], ...] = struct.field(pytree_node=False)
     """The settings that these parts were made for."""
     audit: Auditor | None = None
+    collector: Collector = struct.field(default_factory=Offline)
 
     @property
     def batch_size(self) -> int:

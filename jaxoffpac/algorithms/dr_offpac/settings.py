@@ -7,6 +7,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm, changed, count, number, static, step_or_schedule
+from jaxoffpac.algorithms.online.acting import Standardise
 from jaxoffpac.algorithms.optimisers import check_optimiser
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.networks import Architecture
@@ -90,6 +91,27 @@ class Settings(Algorithm):
     drawn. Adam makes up for a row's missed steps when it is next drawn, which is nearly exact."""
     buffer_size: int | None = count(None, high=2**24)
     """On an environment, how many of the latest transitions are replayed. Default: 50,000."""
+    num_envs: int | None = count(None, high=2**16)
+    """How many copies of an environment each run steps in one round. Default: by their shapes."""
+    updates_per_step: int | None = count(None, high=1_000)
+    """Updates after each round of `num_envs` transitions. Default: 1."""
+    n_step: int | None = count(None, high=100)
+    """On an environment, the steps of reward in Q's targets. They are not corrected for the
+    policies that took them. Default: 5, or 1 for linear critics."""
+    entropy: float | None = number(0.2, high=1)
+    """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
+    policy's entropy, or of each continuous action's range. None leaves the term out."""
+    novelty: float | None = number(0.3)
+    """On an environment, the bonus for a first visit to a region of observations, in spreads of
+    the return. It falls as one over the visits. None leaves it out."""
+    persistence: float | None = number(4.0, low=1)
+    """On an environment, for how many steps the noise behind an action lasts, on average."""
+    action_gradient: Literal["pathwise", "score"] = static("pathwise")
+    """On an environment with continuous actions and network critics: differentiate the critics
+    through the action, or use the score function. The two have the same mean."""
+    standardise: Standardise = static("arrays")
+    """How an environment's observations are scaled: flags and an image's channels by their range,
+    or every number by its own standard deviation."""
 
     def check(self) -> None:
         super().check()

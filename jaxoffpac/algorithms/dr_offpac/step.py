@@ -30,7 +30,7 @@ DIVERGED_NORM = 1e4
 class DROffPAC(Settings):
     """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`.
 
-    On an `Environment` each step also acts once, and the batches come from a replay buffer.
+    On an `Environment` each step first acts in `num_envs` copies of it, and the batches come from a replay buffer.
     """
 
     @classmethod
@@ -45,6 +45,9 @@ class DROffPAC(Settings):
             project=True,
             iterate="random",
             sampling="data",
+            entropy=None,
+            novelty=None,
+            persistence=None,
         )
         return preset.replace(**settings)
 
@@ -70,12 +73,29 @@ class DROffPAC(Settings):
         params = source.policy.init(key)
         fits = (c.init(jax.random.fold_in(key, i), source) for i, c in enumerate(source.critics))
         fits = source.correction.init(Four(*fits), params)
-        state = State(params, (), fits, source.critic_one.init(fits), None, source.stream.init(key))
+        memory = source.collector.begin(source.stream.init(key), key, self)
+        state = State(params, (), fits, source.critic_one.init(fits), None, memory)
         return self._rows(source).init(source.actor.init(state, self), self)
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
+        """Collect any new transitions, and then update once or several times."""
+        collector, updates = source.collector, source.collector.updates
+        size = collector.collecting_size(self)
+        acting, words = noise.words[:size], noise.words[size:]
+        memory, curves = collector.collect(state.stream, acting, state.params, source, self)
+        state, pace = state._replace(stream=memory), self._pace(noise.step * collector.transitions)
+        if updates == 1:
+            state, info = self._update(state, Noise(words, noise.step), source, pace)
+            return state, info | curves
+        each = Noise(words.reshape(updates, -1), noise.step * updates + jnp.arange(updates))
+        state, info = jax.lax.scan(lambda *given: self._update(*given, source, pace), state, each)
+        return state, jax.tree.map(jnp.mean, info) | curves
+
+    def _update(
+        self, state: State, noise: Noise, source: Source, pace: Array | None
+    ) -> tuple[State, Info]:
         """Draw a batch, learn from it, and move the policy."""
-        w, pace = state.params, self._pace(noise.step)
+        w = state.params
         memory, batch, source = source.stream.draw(state.stream, noise.words, w, source, self)
         scene = Scene(batch, source, self, w, pace)
         state, scene, widen = self._rows(source).narrow(state._replace(stream=memory), scene)
@@ -94,8 +114,10 @@ class DROffPAC(Settings):
 
         gradient, fits = source.correction.gradient(fits, q, ratio, scene)
         estimate = estimators.value(batch, q, ratio) / source.scale
+        ahead = batch.multi_step or batch
+        values = value_equation(ahead, ahead.rewards)
         fits = fits._replace(
-            q=critics.q.update(fits.q, value_equation(batch, batch.rewards), scene),
+            q=critics.q.update(fits.q, values, scene._replace(batch=ahead)),
             ratio=critics.ratio.update(fits.ratio, flow_equation(batch, batch.births()), scene),
         )
         state = source.critic_one.update(state, fits, scene)
@@ -103,7 +125,11 @@ class DROffPAC(Settings):
         return gradient, estimate, state._replace(critics=fits)
 
     def noise_size(self, source: Source) -> int:
-        return source.stream.noise_size(self) + 2 * (self.iterate == "random")
+        per_update = source.stream.noise_size(self) + 2 * (self.iterate == "random")
+        return source.collector.collecting_size(self) + source.collector.updates * per_update
+
+    def transitions_per_step(self, source: Source) -> int:
+        return source.collector.transitions
 
     def output(self, state: State) -> optax.Params:
         return state.params if state.drawn is None else state.drawn

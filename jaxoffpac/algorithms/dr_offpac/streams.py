@@ -1,8 +1,4 @@
-"""The `Stream`s that draw from a fixed set of transitions.
-
-With real-valued states each batch becomes a small finite problem, so that the equations and the
-estimators apply unchanged.
-"""
+"""The `Stream`s that draw from a fixed set of transitions."""
 
 from typing import Self
 
@@ -13,20 +9,16 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
 from jaxoffpac.algorithms.dr_offpac.parts import Source, T
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.sampling import AliasTable, take
-from jaxoffpac.models.batch_policies import DrawnPolicy, MixedPolicy
-from jaxoffpac.models.heads import normal
-from jaxoffpac.models.networks import apply_rows
+from jaxoffpac.models.batch_policies import MixedPolicy
 from jaxoffpac.models.pair_models import Rows
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.transitions import Transitions
 
-# Each is drawn with its mirror image, and takes the other draws as its baseline.
-ACTION_DRAWS = 2
-TRANSITIONS_PER_START = 4
 # It keeps the ratio of a pair with next to no data within float32's range.
 MOST_BOOST = 1e9
 
@@ -118,7 +110,7 @@ class TabulatedStream(FiniteStream):
     def _fill(
         self, words: Array, params: optax.Params, source: Source, mixing: float
     ) -> tuple[Batch, Source]:
-        policy = MixedPolicy(source.policy, jnp.asarray(self.observations), 0, mixing)
+        policy = MixedPolicy(source.policy, jnp.asarray(self.observations), 0, None, mixing)
         batch = self.sampler.draw(words[0], words[1], policy.probs(params), source)
         states, actions = take(self.states, batch.pairs), take(self.actions, batch.pairs)
         pairs, rows = states * batch.probs.shape[1] + actions, Rows(policy.observations)
@@ -126,49 +118,24 @@ class TabulatedStream(FiniteStream):
 
 
 class ObservedStream(TabulatedStream):
-    """Its rows are each s, then each s', then each s0 of the batch."""
+    """Its rows are only the observations that it has drawn."""
 
-    def _fill(
-        self, words: Array, params: optax.Params, source: Source, mixing: float
-    ) -> tuple[Batch, Source]:
-        batch, source, entered, logged, actions = self._rows(words, source)
-        policy = MixedPolicy(source.policy, entered, self.batch_size, mixing)
-        probs = policy.probs(params)
-        pairs, rows = batch.pairs * probs.shape[1] + actions, Rows(entered, logged)
-        return batch.replace(probs=probs, pairs=pairs, rows=rows), source.replace(policy=policy)
-
-    def _rows(self, words: Array, source: Source) -> tuple[Batch, Source, Array, Array, Array]:
-        """A batch whose `pairs` are still rows, its source, each s' and s0, each s, and each a."""
-        size, starts = self.batch_size, -(-self.batch_size // TRANSITIONS_PER_START)
-        batch = self.sampler.draw(words[0], words[1, :starts], jnp.zeros(()), source)
-        entered = take(self.observations, jnp.concatenate([batch.successors, batch.starts]))
-        logged = take(self.observations, take(self.states, batch.pairs))
-        actions = take(self.actions, batch.pairs)
-        # The penalty falls where the policy acts: after a step that goes on, or at a start.
-        shares = jnp.zeros(size), batch.discounts / size, jnp.full(starts, batch.start_weights)
-        summary = source.summary.replace(state_shares=jnp.concatenate(shares))
-        pairs, successors, firsts = jnp.split(jnp.arange(2 * size + starts), [size, 2 * size])
-        renumbered = batch.replace(pairs=pairs, successors=successors, starts=firsts)
-        return renumbered, source.replace(summary=summary), entered, logged, actions
-
-
-class ContinuousStream(ObservedStream):
-    """Its columns are a few actions that the policy draws for each row."""
+    columns: Columns
 
     def noise_size(self, settings: Settings) -> int:
-        return (2 + 2 * ACTION_DRAWS * self.actions.shape[1]) * self.batch_size
+        return (2 + self.columns.words_per_transition(settings)) * self.batch_size
 
     def draw(
         self, memory: T, words: Array, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[T, Batch, Source]:
         words = words[: self.noise_size(settings)].reshape(-1, self.batch_size)
-        batch, source, entered, logged, actions = self._rows(words, source)
-        head, outputs = source.policy.head, apply_rows(source.policy.model, params, entered)
-        normals = normal(words[2:].reshape(-1, ACTION_DRAWS, head.noise_size)[: len(entered)])
-        latents = head.latent(outputs[:, None], jnp.concatenate([normals, -normals], 1))
-        policy = DrawnPolicy(source.policy, entered, self.batch_size, head, latents, outputs)
-        repeated = jnp.repeat(entered[:, None], 2 * ACTION_DRAWS, 1)
-        rows = Rows(jnp.dstack([repeated, head.squashed(latents)]), jnp.c_[logged, actions])
-        pairs = batch.pairs * 2 * ACTION_DRAWS
-        batch = batch.replace(probs=policy.probs(params), pairs=pairs, rows=rows)
-        return memory, batch, source.replace(policy=policy)
+        start_words = words[1, : starts_for(self.batch_size)]
+        drawn = self.sampler.draw(words[0], start_words, jnp.zeros(()), source)
+        sample = Sample(
+            take(self.observations, take(self.states, drawn.pairs)),
+            take(self.actions, drawn.pairs),
+            drawn.rewards,
+            drawn.discounts,
+            take(self.observations, jnp.concatenate([drawn.successors, drawn.starts])),
+        )
+        return memory, *self.columns.batch(sample, words[2:], params, source, settings)

@@ -9,16 +9,22 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import Algorithm, Info, is_traced, number, static, step_or_schedule
-from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Values
+from jaxoffpac.algorithms.online.acting import Standardise, episode_curves
+from jaxoffpac.algorithms.online.returns import Returns
+from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, EvenlyWeighted, Values
+from jaxoffpac.algorithms.two_timescale.rules import Traces, traced
 from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored, stored_on_accelerators
 from jaxoffpac.backend.linalg import project
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.errors import InputError
+from jaxoffpac.models.bases import RandomFourier, TileCoding
+from jaxoffpac.models.heads import restricted
 from jaxoffpac.models.networks import Architecture
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.problems.simulator import Move
 
 
 class State(NamedTuple):
@@ -34,6 +40,9 @@ class State(NamedTuple):
     """The critic's encoding of that, phi(s)."""
     weight: Array | None = None
     """What the actor's next step counts for, in the start-state form."""
+    traces: Traces | None = None
+    returns: Returns | None = None
+    """Running statistics of the rewards, which set the units of a bounded step."""
 
 
 class Transition(NamedTuple):
@@ -55,8 +64,9 @@ class Transition(NamedTuple):
     position: Any
     following: Array
     """Where the next step starts: `there`, unless a time limit has cut the episode off."""
-    weight: Array | None = None
+    weight: Array | None
     """That of the next step."""
+    move: Move
 
 
 class TwoTimescale(Algorithm):
@@ -91,6 +101,19 @@ class TwoTimescale(Algorithm):
     """The same for the critic."""
     objective: Literal["average-reward", "start-state"] = static("average-reward")
     """What is maximised: the reward per step, or an episode's return under the problem's gamma."""
+    trace_decay: float | None = number(None, high=1)
+    """lambda, for the eligibility traces of both models. Default: 0.8 with bounded steps, and
+    otherwise no traces."""
+    step_rule: Literal["auto", "paper", "bounded"] = static("auto")
+    """The paper's update, or one whose steps are bounded so that networks can learn from single
+    samples. auto: bounded on an `Environment`, unless a model is tiles or Fourier features."""
+    actor_bound: float = number(3.0)
+    """kappa: no bounded step moves the policy's parameters by more than 1 / kappa, summed."""
+    critic_bound: float = number(2.0)
+    """The same for the critic."""
+    standardise: Standardise = static("arrays")
+    """How an environment's observations are scaled: flags and an image's channels by their range,
+    or every number by its own standard deviation."""
 
     @property
     def average_reward(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -103,12 +126,18 @@ class TwoTimescale(Algorithm):
 
     def prepare(self, problem: FiniteMDP | Environment) -> Source:
         self.check()
-        fitted = OBJECTIVES[self.objective].fitted
+        objective, models = OBJECTIVES[self.objective], (self.policy, self.critic)
         match problem:
+            case FiniteMDP() if self.step_rule == "bounded":
+                raise InputError("step_rule='bounded' is for an Environment, not a finite problem.")
             case FiniteMDP():
-                return fitted(Source.of_mdp(problem, self.policy, self.critic), problem)
+                return objective.fitted(Source.of_mdp(problem, *models), problem)
             case Environment():
-                return fitted(Source.of_environment(problem, self.policy, self.critic), problem)
+                linear = any(isinstance(model, TileCoding | RandomFourier) for model in models)
+                bounded = self.step_rule == "bounded" or (self.step_rule == "auto" and not linear)
+                source = Source.of_environment(problem, *models, self.standardise, bounded)
+                evenly = bounded and objective.discounted
+                return (EvenlyWeighted() if evenly else objective).fitted(source, problem)
         raise InputError(
             f"{type(self).__name__} learns online and needs a FiniteMDP or an Environment, "
             f"not {type(problem).__name__}."
@@ -117,13 +146,16 @@ class TwoTimescale(Algorithm):
     def init(self, key: Array, source: Source) -> State:
         policy_key, critic_key, start_key = jax.random.split(key, 3)
         position: Any = source.world.begin(start_key)
+        models = source.actor.init(policy_key), source.critic.init(critic_key)
+        (decay,) = self._chosen(source, "trace_decay")
         return State(
-            source.actor.init(policy_key),
-            source.critic.init(critic_key),
+            *models,
             jnp.asarray(source.mean_reward, float),
             position,
             source.critic.encode(source.world.observe(position)),
             source.objective.first_weight(),
+            None if decay is None else Traces(*optax.tree.zeros_like(models)),
+            source.rule.init(),
         )
 
     def noise_size(self, source: Source) -> int:
@@ -135,23 +167,29 @@ class TwoTimescale(Algorithm):
     def transition(self, state: State, noise: Noise, source: Source) -> Transition:
         """Take one action, and find its TD error."""
         world, actor, critic = source.world, source.actor, source.critic
-        theta, omega, eta, position, here, weight = state
+        theta, omega, eta, position, here, weight, *_ = state
         action_words, world_words = jnp.split(noise.words, [source.head.noise_size])
 
         view = here if source.shared_features else actor.encode(world.observe(position))
         outputs = actor.apply(theta, view)
         if source.offsets is not None:
             outputs += take(source.offsets, position)
+        outputs = restricted(outputs, world.allowed(position))
         action, score = source.head.explore(outputs, action_words)
         score = score if weight is None else weight[None] * score
         move, weight = source.objective.move(state, action, world_words, source)
-        there, following = map(critic.encode, (move.successor, world.observe(move.position)))
+        there, following = (
+            critic.encode(world.observe(x)) for x in (move.successor, move.position)
+        )
         values = Values(*(critic.apply(omega, each)[0] for each in (here, there, following)))
+        if units := source.rule.units(state, source):
+            values = Values(*(units[0] + units[1] * value for value in values))
         delta, excess = source.objective.errors(move, eta, values, source)
+        score = source.rule.score(score, outputs, delta, source)
         # Otherwise one update would read the other's table late, and force a copy of it.
         delta, score, excess = stored((stored_on_accelerators(delta), score, excess))
         seen = here, action, move.reward, there, move.ended, delta, excess, view, score
-        return Transition(*seen, move.position, following, weight)
+        return Transition(*seen, move.position, following, weight, move)
 
     def update(
         self,
@@ -161,24 +199,60 @@ class TwoTimescale(Algorithm):
         source: Source,
         trace: optax.Params | None = None,
     ) -> tuple[State, Info]:
-        """Learn from a transition. The critic moves along `trace`, or else along its gradient."""
+        """Learn from a transition. A `trace` takes the place of the critic's own."""
         beta, radius = self._chosen(source, "critic_step", "radius")
-        fast = _decay(1 + noise.step, self.nu)
-        actor_move, critic_move = self._alpha(noise, source) * seen.delta, beta * fast * seen.delta
-        if trace is None:
-            omega = source.critic.ascend(state.critic, seen.here, critic_move[None])
+        alpha, fast = self._alpha(noise, source), _decay(1 + noise.step, self.nu)
+        if state.traces is None and trace is None:
+            theta = source.actor.ascend(
+                state.params, seen.view, (alpha * seen.delta)[None] * seen.score
+            )
+            omega = source.critic.ascend(state.critic, seen.here, (beta * fast * seen.delta)[None])
+            traces = None
         else:
-            omega = optax.apply_updates(state.critic, optax.tree.scale(critic_move, trace))
+            theta, omega, traces = self._along_traces(
+                state, seen, alpha, beta * fast, source, trace
+            )
         moved = State(
-            source.actor.ascend(state.params, seen.view, actor_move[None] * seen.score),
+            theta,
             omega if radius is None else project(omega, radius),
             state.reward_rate + self.rate_step * fast * seen.excess,
             seen.position,
             seen.following,
             seen.weight,
+            traces,
+            source.rule.observe(state, seen, noise.step),
         )
-        observed = {} if source.finite else {"reward": seen.reward, "episode_ends": seen.ended}
+        observed = {} if source.finite else episode_curves(seen.move)
         return moved, {"estimate": state.reward_rate} | observed
+
+    def _along_traces(
+        self,
+        state: State,
+        seen: Transition,
+        alpha: Array,
+        beta: Array,
+        source: Source,
+        given: optax.Params | None,
+    ) -> tuple[optax.Params, optax.Params, Traces | None]:
+        """The next policy, critic and traces."""
+        old = state.traces or Traces(*optax.tree.zeros_like((state.params, state.critic)))
+        actor = traced(source.actor, state.params, old.actor, seen.view, seen.score)
+        critic = traced(source.critic, state.critic, old.critic, seen.here, jnp.ones(1))
+        critic = critic if given is None else given
+        units, rule = source.rule.units(state, source), source.rule
+        delta = seen.delta / units[1] if units else seen.delta
+        alpha = rule.size(alpha, delta, actor, self.actor_bound)
+        beta = rule.size(beta, delta, critic, self.critic_bound)
+        theta = optax.apply_updates(state.params, optax.tree.scale(alpha * delta, actor))
+        omega = optax.apply_updates(state.critic, optax.tree.scale(beta * delta, critic))
+        if state.traces is None:
+            return theta, omega, None
+        kept = self._chosen(source, "trace_decay")[0] * source.gamma * (1 - seen.ended)
+        return (
+            theta,
+            omega,
+            optax.tree.cast_like(optax.tree.scale(kept, Traces(actor, critic)), old),
+        )
 
     def _alpha(self, noise: Noise, source: Source) -> Array:
         constant, delay = self._chosen(source, "actor_step", "actor_delay")

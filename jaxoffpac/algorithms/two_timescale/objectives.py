@@ -1,6 +1,6 @@
 """What the two time-scale algorithm maximises: the two formulations of its paper's remark 3.2."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import optax
@@ -31,7 +31,8 @@ class Values(NamedTuple):
 
 
 class Objective(Protocol):
-    """Its methods also work with a last axis of runs."""
+    @property
+    def discounted(self) -> bool: ...
 
     @property
     def noise_size(self) -> int:
@@ -61,6 +62,8 @@ class Objective(Protocol):
 
 class AverageReward(struct.PyTreeNode):
     """The reward per step of one unbroken trajectory."""
+
+    discounted: ClassVar[bool] = False
 
     @property
     def noise_size(self) -> int:
@@ -97,6 +100,8 @@ class StartState(struct.PyTreeNode):
     the floor is 1, which wastes no sample on a small weight.
     """
 
+    discounted: ClassVar[bool] = True
+
     @property
     def noise_size(self) -> int:
         return 3
@@ -119,7 +124,8 @@ class StartState(struct.PyTreeNode):
         owed = source.gamma * state.weight
         weight = jnp.maximum(owed, 1.0 if source.finite else LEAST_ENVIRONMENT_WEIGHT)
         abandoned = uniform(words[-3]) * weight >= owed
-        position = optax.tree.where(abandoned, source.world.restart(words[-2:]), move.position)
+        fresh = source.world.restart(move.position, words[-2:])  # pyright: ignore
+        position = optax.tree.where(abandoned, fresh, move.position)
         ended = jnp.logical_or(move.ended, abandoned)
         move = move._replace(position=position, ended=ended.astype(float))
         return move, jnp.where(ended, 1, weight)
@@ -129,6 +135,25 @@ class StartState(struct.PyTreeNode):
     ) -> tuple[Array, Array]:
         ahead = jnp.where(move.terminated, 0, source.gamma * values.there)
         return move.reward + ahead - values.here, move.ended * (values.following - eta)
+
+
+class EvenlyWeighted(StartState):
+    """The same return, with every step of an episode counted alike, as deep learners count them.
+
+    That leaves gamma^t out of the gradient, and so learns late steps as fast as early ones.
+    """
+
+    @property
+    def noise_size(self) -> int:
+        return 0
+
+    def first_weight(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return None
+
+    def move(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, state: "State", action: Array, words: Array, source: "Source"
+    ) -> tuple[Move, None]:
+        return source.world.move(state.position, action, words), None
 
 
 OBJECTIVES: dict[str, Objective] = {"average-reward": AverageReward(), "start-state": StartState()}

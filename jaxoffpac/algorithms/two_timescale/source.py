@@ -5,15 +5,19 @@ from typing import Self
 import numpy as np
 from flax import struct
 
+from jaxoffpac.algorithms.online.acting import Standardise, scaled_world
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Objective
+from jaxoffpac.algorithms.two_timescale.rules import Bounded, Paper, Rule
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import Categorical, Gaussian, Head
-from jaxoffpac.models.networks import Architecture, Module, observation_model
+from jaxoffpac.models.networks import MLP, Architecture, Module, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.policies import Softmax
 from jaxoffpac.models.state_models import state_model
-from jaxoffpac.problems.environments import Environment, World
+from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.environments.world import World
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.simulator import Simulator
 
@@ -30,6 +34,9 @@ ENVIRONMENT_DELAY = 1e4
 MAX_TILED_INPUTS = 4
 # A policy that has learned goes well beyond where random actions do.
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
+DEFAULT_NETWORK = MLP((64, 64), normalised=True)
+# Under a bound the steps are in spreads of the return. These leave it in charge of the first ones.
+BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (100.0, 10.0), 0.8
 
 
 class Source(struct.PyTreeNode):
@@ -48,6 +55,8 @@ class Source(struct.PyTreeNode):
     finite: bool = struct.field(pytree_node=False)
     objective: Objective = OBJECTIVES["average-reward"]
     gamma: float = 1.0
+    rule: Rule = struct.field(default_factory=Paper)
+    trace_decay: float | None = None
 
     @property
     def actor(self) -> StateModel:
@@ -80,30 +89,38 @@ class Source(struct.PyTreeNode):
 
     @classmethod
     def of_environment(
-        cls, environment: Environment, policy: Architecture | None, critic: Architecture | None
+        cls,
+        environment: Environment,
+        policy: Architecture | None,
+        critic: Architecture | None,
+        standardise: Standardise,
+        bounded: bool,
     ) -> Self:
         """Observations and rewards are scaled by what random actions produce."""
-        world, rewards = World.explored(environment)
-        assert world.scaling is not None
-        inputs = len(world.scaling.centre)
-        default = DEFAULT_TILES if inputs <= MAX_TILED_INPUTS else RandomFourier()
+        head, (world, scaling, walk) = environment.head, scaled_world(environment, standardise)
+        linear = DEFAULT_TILES if walk.layout.size <= MAX_TILED_INPUTS else RandomFourier()
+        default = DEFAULT_NETWORK if bounded else linear
         policy, critic = (default if chosen is None else chosen for chosen in (policy, critic))
-        actions = environment.actions
-        head = Gaussian.between(*actions) if isinstance(actions, tuple) else Categorical(actions)
-        actor = ObservedPolicy.build(policy, head, world.scaling)
-        return cls(
+        actor = ObservedPolicy.build(policy, head, scaling, walk.layout)
+        steps = _default_steps(
+            policy, critic, np.ptp(walk.rewards) or 1.0, ENVIRONMENT_STEPS[type(head)]
+        )
+        source = cls(
             world,
             actor,
             head,
-            observation_model(critic, actor.model.scaling, 1),
+            observation_model(critic, actor.model.scaling, 1, walk.layout),
             None,
-            rewards.mean(),
-            *_default_steps(policy, critic, np.ptp(rewards) or 1.0, ENVIRONMENT_STEPS[type(head)]),
+            walk.rewards.mean(),
+            *(BOUNDED_STEPS if bounded else steps),
             actor_delay=ENVIRONMENT_DELAY,
             radius=None,
             shared_features=policy == critic,
             finite=False,
         )
+        if not bounded:
+            return source
+        return source.replace(rule=Bounded(Returns.build(walk)), trace_decay=BOUNDED_TRACE_DECAY)
 
 
 def _default_steps(

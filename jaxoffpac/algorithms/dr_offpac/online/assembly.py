@@ -1,25 +1,44 @@
 """From settings and an environment to the parts that a step uses."""
 
-import functools
+from typing import NamedTuple
 
 import numpy as np
 import optax
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac import assembly
+from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction, ReparameterisedAction
+from jaxoffpac.algorithms.dr_offpac.corrections import Pathwise
 from jaxoffpac.algorithms.dr_offpac.online.critics import NETWORK, online_critics
+from jaxoffpac.algorithms.dr_offpac.online.entropy import Entropic
 from jaxoffpac.algorithms.dr_offpac.online.replay import Replay
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
-from jaxoffpac.algorithms.dr_offpac.streams import ContinuousStream, ObservedStream
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
-from jaxoffpac.models.heads import Gaussian
-from jaxoffpac.models.networks import MLP, Scaling
+from jaxoffpac.algorithms.online.acting import Actors, scaled_world
+from jaxoffpac.algorithms.online.novelty import Grid
+from jaxoffpac.errors import InputError
+from jaxoffpac.models.heads import Gaussian, Head
+from jaxoffpac.models.networks import MLP
 from jaxoffpac.models.observed_policy import ObservedPolicy
-from jaxoffpac.problems.environments import Environment, World, explore
-from jaxoffpac.problems.experience import Experience
+from jaxoffpac.problems.environments import Environment
 
-BATCH_SIZE, BUFFER_SIZE = 32, 50_000
+BUFFER_SIZE = 50_000
+# A default buffer of large observations holds fewer of them, and at most this many numbers.
+BUFFER_NUMBERS = 2**27
+# From this many numbers an observation is dear to learn from, and gets fewer updates.
+LARGE_OBSERVATION = 128
+
+
+class Pace(NamedTuple):
+    """Defaults for the settings of these names."""
+
+    num_envs: int
+    batch_size: int
+    n_step: int
+
+
+LINEAR, SMALL, CONTINUOUS, LARGE = Pace(1, 32, 1), Pace(4, 64, 5), Pace(2, 64, 5), Pace(16, 64, 5)
 
 
 class FreshPolicy(ObservedPolicy):
@@ -30,40 +49,63 @@ class FreshPolicy(ObservedPolicy):
 
 
 def replay_source(settings: Settings, environment: Environment) -> Source:
-    environment = environment.identified()
+    head = assembly.policy_head(settings, environment.head)
+    linear = assembly.needs_linear_critics(settings)
+    if linear and (settings.n_step or 1) > 1:
+        raise InputError(f"{linear} needs linear critics, which take only n_step=1.")
     environment.check_discount(environment.gamma)
-    walk, optimiser = _random_walk(environment), assembly.NETWORK_OPTIMISER
-    seen, head = walk.observations[walk.states], assembly.policy_head(settings, walk)
+    world, scaling, walk = scaled_world(environment, settings.standardise)
+
     # Forward mode keeps two critics for each of the policy's parameters.
     default = MLP(()) if settings.mode == "forward" else NETWORK
     architecture = default if settings.policy is None else settings.policy
-    policy = FreshPolicy.build(architecture, head, Scaling.of(seen))
+    policy = FreshPolicy.build(architecture, head, scaling, walk.layout)
+    optimiser = assembly.NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)
+    parts = assembly.chosen_parts(settings, optimiser)
+    parts["actor"] = Entropic(parts["actor"])
 
-    inputs, actions = policy.scaling(seen), head.standardised(walk.actions)
-    match head:
-        case Gaussian():
-            kind, critics = ContinuousStream, online_critics(settings, np.c_[inputs, actions], None)
-        case _:
-            kind, critics = ObservedStream, online_critics(settings, inputs, head.outputs)
+    if not isinstance(head, Gaussian):
+        columns = EveryAction()
+    elif linear or settings.action_gradient == "score":
+        columns = DrawnActions(head.noise_size)
+    else:
+        columns, parts["correction"] = ReparameterisedAction(head.noise_size), Pathwise(False)
 
-    batch_size, buffer_size = settings.batch_size or BATCH_SIZE, settings.buffer_size or BUFFER_SIZE
+    pace = _pace(settings, head, walk.layout.size)
+    buffer_size = _buffer_size(settings, pace, walk.layout.size)
     rarest = np.full((1, 1), 1 / buffer_size)
     summary = Summary.build(walk, rarest, rarest)
-    table_size = assembly.HIDDEN_COLUMNS * 3 * batch_size
-    world = World(environment, policy.scaling)
-    stream = Replay(world, head, summary.returns, kind, batch_size, table_size, buffer_size)
-    parts = assembly.chosen_parts(settings, optimiser)
-    return Source(stream, summary, environment.gamma, policy, critics, **parts)
+    replay = Replay(
+        Actors(world, pace.num_envs),
+        columns,
+        Grid.build(scaling(walk.observations)),
+        summary.returns,
+        batch_size=pace.batch_size,
+        table_size=(assembly.HIDDEN_COLUMNS + walk.layout.size) * 3 * pace.batch_size,
+        buffer_size=buffer_size,
+        updates=settings.updates_per_step or 1,
+        n_step=pace.n_step,
+    )
+    critics = online_critics(settings, policy, walk)
+    return Source(replay, summary, environment.gamma, policy, critics, collector=replay, **parts)
 
 
-def _random_walk(environment: Environment) -> Experience:
-    """It sets the scales of observations and rewards, and is not learned from."""
-    seen, actions, moves = explore(environment)
-    walk = functools.partial(Experience.from_arrays, starts=seen[:1], gamma=environment.gamma)
-    rest = moves.reward, seen, moves.terminated
-    match environment.actions:
-        case tuple() as bounds:
-            return walk(seen, actions.clip(*bounds), *rest, bounds=bounds)
-        case count:
-            return walk(seen, actions, *rest, num_actions=count)
+def _pace(settings: Settings, head: Head, inputs: int) -> Pace:
+    if assembly.needs_linear_critics(settings):
+        default = LINEAR
+    elif inputs >= LARGE_OBSERVATION:
+        default = LARGE
+    else:
+        default = CONTINUOUS if isinstance(head, Gaussian) else SMALL
+    default = default._replace(num_envs=min(default.num_envs, settings.buffer_size or BUFFER_SIZE))
+    return Pace(*(getattr(settings, name) or value for name, value in default._asdict().items()))
+
+
+def _buffer_size(settings: Settings, pace: Pace, inputs: int) -> int:
+    default = max(min(BUFFER_SIZE, BUFFER_NUMBERS // inputs), 2 * pace.num_envs * pace.n_step)
+    if (size := settings.buffer_size or default) < pace.num_envs:
+        raise InputError(
+            f"buffer_size is {size}, less than one round of {pace.num_envs} environments."
+        )
+    return size

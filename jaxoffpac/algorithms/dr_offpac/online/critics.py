@@ -1,6 +1,6 @@
 """An environment's four critics: networks, unless a setting needs linear ones."""
 
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,28 +16,24 @@ from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.bases import RandomFourier
-from jaxoffpac.models.networks import MLP, Scaling, observation_model
-from jaxoffpac.models.pair_models import Linear, Network
+from jaxoffpac.models.heads import Gaussian
+from jaxoffpac.models.networks import MLP, Scaling, StateNetwork, observation_model
+from jaxoffpac.models.observed_policy import ObservedPolicy
+from jaxoffpac.models.pair_models import Linear, Network, SharedHead
+from jaxoffpac.problems.environments.walk import Walk
 
-NETWORK, FOURIER = MLP((64,)), RandomFourier(64)
+NETWORK, FOURIER = MLP((64, 64), normalised=True), RandomFourier(64)
 # A correction whose critic is off has to learn all of it, and not a small repair.
 STAND_INS = {("II", "grad_q"): RatioNetwork, ("III", "grad_ratio"): ValueNetwork}
 
 
-def online_critics(settings: Settings, inputs: np.ndarray, actions: int | None) -> Four[Critic]:
-    """For `inputs` like these, (N, k). Continuous actions are among them, and have no count."""
-    linear = [
-        f"{name}={getattr(settings, name)!r}"
-        for name, value in assembly.NETWORK_SETTINGS.items()
-        if getattr(settings, name) != value
-    ]
-
+def online_critics(settings: Settings, policy: ObservedPolicy, walk: Walk) -> Four[Critic]:
     def critic(role: str) -> Critic:
         if role not in assembly.ESTIMATORS[settings.estimator]:
             return Off()
-        if linear:
-            return _linear(settings, role, inputs, actions or 1, because=linear[0])
-        return _network(settings, role, inputs.shape[1], 1 + (actions or 0))
+        if because := assembly.needs_linear_critics(settings):
+            return _linear(settings, role, policy, walk, because)
+        return _network(settings, role, policy, walk)
 
     critics = Four(*map(critic, Four._fields))
     shared = (settings.q or FOURIER) == (settings.ratio or FOURIER)
@@ -45,17 +41,32 @@ def online_critics(settings: Settings, inputs: np.ndarray, actions: int | None) 
     return repairs.paired(critics)
 
 
-def _network(settings: Settings, role: str, inputs: int, outputs: int) -> Critic:
-    chosen = NETWORK if getattr(settings, role) is None else getattr(settings, role)
-    model = Network(observation_model(chosen, Scaling.identity(inputs), outputs), outputs)
+def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) -> Critic:
+    """By default the critic of the whole value has a body, and the others share the policy's."""
+    head, chosen = policy.head, getattr(settings, role)
+    continuous = isinstance(head, Gaussian)
+    actions = head.noise_size if continuous else head.outputs
     stand_in = STAND_INS.get((settings.estimator, role))
+    whole_value = role == "q" or stand_in is ValueNetwork
+    if chosen is None and not whole_value and isinstance(policy.model, StateNetwork):
+        model: Any = SharedHead(len(cast(dict, policy.initial)["kernel"]), actions, continuous)
+    else:
+        inputs, outputs = (actions, 1) if continuous else (0, 1 + actions)
+        unscaled = Scaling.identity(walk.layout.size + inputs)
+        body = observation_model(
+            NETWORK if chosen is None else chosen, unscaled, outputs, walk.layout
+        )
+        model = Network(body, outputs)
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
     return critic.replace(solver="online adam")
 
 
 def _linear(
-    settings: Settings, role: str, inputs: np.ndarray, columns: int, because: str
+    settings: Settings, role: str, policy: ObservedPolicy, walk: Walk, because: str
 ) -> Critic:
+    inputs, columns = policy.scaling(walk.observations), policy.head.outputs
+    if isinstance(policy.head, Gaussian):
+        inputs, columns = np.c_[inputs, policy.head.standardised(walk.actions)], 1
     match getattr(settings, role) or FOURIER:
         case RandomFourier() as fourier if settings.whiten:
             solver = chosen_solver(settings.solver, (fourier.count + 1) * columns, stable=False)

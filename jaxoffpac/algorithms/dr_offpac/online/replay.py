@@ -1,4 +1,4 @@
-"""The `Stream` that takes one step in an environment, and then draws from its buffer."""
+"""The `Collector` that acts in an environment, and the `Stream` that replays what it stored."""
 
 from typing import NamedTuple
 
@@ -8,112 +8,156 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
 from jaxoffpac.algorithms.dr_offpac.online.basis import on_rows
-from jaxoffpac.algorithms.dr_offpac.online.buffer import Buffer
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
-from jaxoffpac.algorithms.dr_offpac.streams import ObservedStream
-from jaxoffpac.algorithms.dr_offpac.summary import Returns, Summary
-from jaxoffpac.models.heads import Head
-from jaxoffpac.problems.environments import Position, World
-from jaxoffpac.problems.simulator import Move
+from jaxoffpac.algorithms.dr_offpac.summary import Summary
+from jaxoffpac.algorithms.online.acting import Actors, Crowd, episode_curves
+from jaxoffpac.algorithms.online.buffer import Buffer
+from jaxoffpac.algorithms.online.novelty import Grid, Visits
+from jaxoffpac.algorithms.online.returns import Returns
+from jaxoffpac.backend.sampling import take
+from jaxoffpac.models.networks import StateNetwork
 
-# What the random walk's rewards count for in the statistics, in steps of the run's own.
-PRIOR_STEPS = 1_000
-# Stands for the extremes of a kind of reward that has not been seen. A state has to be finite.
-FAR = 1e30
-# The pull towards the first policy keeps a run exploring. It is in spreads of the return, which
+# The default `kl_penalty` of a run with no entropy term. It is in spreads of the return, which
 # grow with the horizon while one action's advantage does not; so it has a cap, in reward ranges.
 PENALTY, MOST_PENALTY = 0.001, 0.005
 
 
 class Memory(NamedTuple):
-    position: Position
+    crowd: Crowd
     buffer: Buffer
     returns: Returns
     """About as many of the latest rewards as the buffer holds."""
+    visits: Visits | None
 
 
 class Replay(struct.PyTreeNode):
-    world: World
-    head: Head
+    actors: Actors
+    columns: Columns
+    grid: Grid
     returns: Returns
     """What random actions earn."""
-    reader: type[ObservedStream] = struct.field(pytree_node=False)
-    """The kind of stream that makes a batch of a buffer."""
     batch_size: int = struct.field(pytree_node=False)
     table_size: int = struct.field(pytree_node=False)
     buffer_size: int = struct.field(pytree_node=False)
+    updates: int = struct.field(pytree_node=False)
+    n_step: int = struct.field(pytree_node=False)
+
+    @property
+    def transitions(self) -> int:
+        return self.actors.count
+
+    def collecting_size(self, settings: Settings) -> int:
+        return self.actors.noise_size(settings.persistence)
 
     def noise_size(self, settings: Settings) -> int:
-        reader = jax.eval_shape(lambda key: self._reading(self.init(key).buffer), jax.random.key(0))
-        return self._acting_words + reader.noise_size(settings)
+        return (2 + self.columns.words_per_transition(settings)) * self.batch_size
 
-    def init(self, key: Array) -> Memory:
-        position, action = self.world.begin(key), self.head.mode(jnp.zeros(self.head.outputs))
-        buffer = Buffer.begin(self.buffer_size, self.world.observe(position), action)
-        returns = jax.tree.map(lambda leaf: jnp.clip(leaf, -FAR, FAR), self.returns)
-        return Memory(position, buffer, returns)
+    def init(self, key: Array) -> None:
+        """Its memory depends on the settings, so `begin` makes it."""
+
+    def begin(self, memory: None, key: Array, settings: Settings) -> Memory:
+        crowd, head = (
+            self.actors.init(key, settings.persistence),
+            self.actors.world.environment.head,
+        )
+        buffer = Buffer.begin(
+            self.buffer_size, crowd.positions.view, head.mode(jnp.zeros(head.outputs))
+        )
+        visits = None if settings.novelty is None else Visits.none(self.grid, self.buffer_size)
+        return Memory(crowd, buffer, self.returns.finite(), visits)
+
+    def collect(
+        self, memory: Memory, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[Memory, Info]:
+        before, buffer, returns, visits = memory
+        crowd, actions, moves = self.actors.act(
+            before, source.policy, params, words, settings.persistence
+        )
+        if visits is not None:
+            cells = self.grid.cells(self.actors.world.observe(moves.successor))
+            visits = visits.added(buffer.next_slots, cells)
+        buffer = buffer.add(before.positions.view, source.policy.head.standardised(actions), moves)
+        returns = returns.updated(moves.reward, moves.terminated, buffer.transitions.filled)
+        return Memory(crowd, buffer, returns, visits), episode_curves(moves)
 
     def draw(
         self, memory: Memory, words: Array, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[Memory, Batch, Source]:
-        acting, drawing = jnp.split(words, [self._acting_words])
-        memory, move = self._act(memory, acting, params, source)
-        source = source.replace(summary=_brought_up_to(source, memory.returns))
-        # The policy that is optimised is the one that acts, with no logged one mixed in.
-        unmixed = settings.replace(behaviour_share=0.0)
-        _, batch, source = self._reading(memory.buffer).draw(None, drawing, params, source, unmixed)
-        batch = batch.replace(curves={"reward": move.reward, "episode_ends": move.ended})
-        return memory, batch, source.replace(critics=on_rows(source.critics, batch))
+        words = words[: self.noise_size(settings)].reshape(-1, self.batch_size)
+        source = source.replace(summary=_brought_up_to(source, memory.returns, settings))
+        slots = memory.buffer.transitions.draw(words[0])
 
-    def _reading(self, buffer: Buffer) -> ObservedStream:
-        logged = buffer.observations, jnp.arange(self.buffer_size), buffer.actions
-        return self.reader(buffer, self.batch_size, self.table_size, *logged)  # pyright: ignore
+        def batch_of(steps: int, starts: int) -> tuple[Batch, Source]:
+            sample = self._sample(memory, slots, steps, words[1, :starts], source, settings)
+            return self.columns.batch(sample, words[2:], params, source, settings)
 
-    @property
-    def _acting_words(self) -> int:
-        return self.head.noise_size + self.world.noise_size
+        batch, placed = batch_of(1, starts_for(self.batch_size))
+        if self.n_step > 1:
+            batch = batch.replace(multi_step=batch_of(self.n_step, 0)[0])
+        batch = _with_features(batch, params, source.policy.model, placed.policy.observations)
+        return memory, batch, placed.replace(critics=on_rows(source.critics, batch))
 
-    def _act(
-        self, memory: Memory, words: Array, params: optax.Params, source: Source
-    ) -> tuple[Memory, Move]:
-        action_words, world_words = jnp.split(words, [self.head.noise_size])
-        model, here = source.policy.model, self.world.observe(memory.position)
-        action = self.head.sample(model.apply(params, model.encode(here)), action_words)
-        move = self.world.move(memory.position, action, world_words)
-        following = self.world.observe(move.position)
-        buffer = memory.buffer.add(here, self.head.standardised(action), move, following)
-        rate = 1 / (PRIOR_STEPS + buffer.transitions.filled)
-        returns = _with_step(memory.returns, move, rate)
-        return Memory(move.position, buffer, returns), move
-
-
-def _with_step(returns: Returns, move: Move, rate: Array) -> Returns:
-    """Running means, in which the newest step has the share `rate`."""
-    alike = jnp.stack([~move.terminated, move.terminated])
-    shares = returns.shares + rate * (alike - returns.shares)
-    own, gap = jnp.where(alike, rate / jnp.maximum(shares, rate), 0), move.reward - returns.means
-    variances = (1 - own) * (returns.deviations**2 + own * gap**2)
-    return returns.replace(
-        shares=shares,
-        means=returns.means + own * gap,
-        # The root's slope at 0 would make every gradient through training NaN.
-        deviations=jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0),
-        lowest=jnp.where(alike, jnp.minimum(returns.lowest, move.reward), returns.lowest),
-        highest=jnp.where(alike, jnp.maximum(returns.highest, move.reward), returns.highest),
-    )
+    def _sample(
+        self,
+        memory: Memory,
+        slots: Array,
+        steps: int,
+        start_words: Array,
+        source: Source,
+        settings: Settings,
+    ) -> Sample:
+        """Transitions that each span up to `steps` steps from one of the `slots`."""
+        buffer, encode = memory.buffer, self.actors.world.encode
+        window = buffer.window(slots, steps)
+        rewards = take(buffer.rewards, window.slots)
+        if memory.visits is not None:
+            rewards += _largest_bonus(source, memory.returns, settings) * memory.visits.novelty(
+                window.slots
+            )
+        powers = source.gamma ** jnp.arange(steps)
+        discounts = source.gamma ** window.inside.sum(1) * take(buffer.continues, window.last)
+        views = buffer.after(window.last), buffer.draw_starts(start_words)
+        entered = jax.tree.map(lambda *parts: jnp.concatenate(parts), *views)
+        return Sample(
+            encode(buffer.before(slots)),
+            take(buffer.actions, slots),
+            jnp.sum(window.inside * powers * rewards, 1),
+            discounts,
+            encode(entered),
+            entered.allowed,
+        )
 
 
-def _brought_up_to(source: Source, returns: Returns) -> Summary:
+def _with_features(batch: Batch, params: optax.Params, model: object, entered: Array) -> Batch:
+    """The batch with the policy's hidden layer in its rows. XLA drops it if no critic reads it."""
+    if not isinstance(model, StateNetwork):
+        return batch
+    assert batch.rows is not None
+    assert batch.rows.logged is not None
+    hidden = jax.vmap(lambda row: model.features(params, model.encode(row)))
+    features = hidden(batch.rows.logged[:, : entered.shape[1]]), hidden(entered)
+    return batch.replace(rows=batch.rows._replace(features=features))
+
+
+def _largest_bonus(source: Source, returns: Returns, settings: Settings) -> Array | float:
+    return 0.0 if settings.novelty is None else settings.novelty * returns.moments(source.gamma)[1]
+
+
+def _brought_up_to(source: Source, returns: Returns, settings: Settings) -> Summary:
     summary, lowest, highest = source.summary, jnp.min(returns.lowest), jnp.max(returns.highest)
     reward_range = jnp.maximum(summary.reward_range, highest - lowest)
-    spread = returns.moments(source.gamma)[1]
+    penalty = jnp.minimum(PENALTY, MOST_PENALTY * reward_range / returns.moments(source.gamma)[1])
     return summary.replace(
         reward_range=reward_range,
-        penalty=jnp.minimum(PENALTY, MOST_PENALTY * reward_range / spread),
+        penalty=penalty if settings.entropy is None else None,
         largest_reward=jnp.maximum(summary.largest_reward, jnp.maximum(highest, -lowest)),
         continuing_share=1 - returns.shares[1],
-        returns=returns,
+        returns=returns.replace(
+            highest=returns.highest + _largest_bonus(source, returns, settings)
+        ),
     )

@@ -1,0 +1,158 @@
+"""From transitions between real-valued observations to a `Batch`.
+
+Each batch becomes a small finite problem, so that the equations and the estimators apply unchanged.
+Its rows are each s, then each s', then each s0. What its columns are depends on the actions.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.algorithms.dr_offpac.parts import Source
+from jaxoffpac.algorithms.dr_offpac.settings import Settings
+from jaxoffpac.models.batch_policies import (
+    BatchPolicy,
+    DiscretePolicy,
+    DrawnPolicy,
+    MixedPolicy,
+    ReparameterisedPolicy,
+)
+from jaxoffpac.models.heads import normal
+from jaxoffpac.models.networks import apply_rows
+from jaxoffpac.models.pair_models import Rows
+
+# Each is drawn with its mirror image, and takes the other draws as its baseline.
+ACTION_DRAWS = 2
+TRANSITIONS_PER_START = 4
+
+
+class Sample(NamedTuple):
+    """N transitions and some start states. Observations and continuous actions are standardised."""
+
+    logged: Array
+    """Each s."""
+    actions: Array
+    rewards: Array
+    discounts: Array
+    entered: Array
+    """Each s', then each s0."""
+    allowed: Array | None = None
+    """The actions in those."""
+
+
+class Columns(Protocol):
+    def words_per_transition(self, settings: Settings) -> int: ...
+
+    def batch(
+        self, sample: Sample, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[Batch, Source]:
+        """The batch, and a source whose policy fills its rows. `words` has a column per transition."""
+        ...
+
+
+class EveryAction(struct.PyTreeNode):
+    """A column for each discrete action."""
+
+    def words_per_transition(self, settings: Settings) -> int:
+        return 2 * (settings.actions == "sampled")
+
+    def batch(
+        self, sample: Sample, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[Batch, Source]:
+        policy = self._policy(_on_rows(sample, source), settings)
+        rows = Rows(sample.entered, sample.logged)
+        batch, source = _assembled(sample, policy, policy.probs(params), rows, source)
+        batch = batch.replace(pairs=batch.pairs + sample.actions)
+        if settings.actions == "sampled":
+            batch = batch.sample_actions(words[0], words[1, : len(batch.starts)])
+        return batch, source
+
+    def _policy(self, fields: tuple, settings: Settings) -> DiscretePolicy | MixedPolicy:
+        return DiscretePolicy(*fields)
+
+
+class EveryActionMixed(EveryAction):
+    """The same, for a policy of which `behaviour_share` is the logged one."""
+
+    def _policy(self, fields: tuple, settings: Settings) -> MixedPolicy:
+        return MixedPolicy(*fields, settings.behaviour_share)
+
+
+class DrawnActions(struct.PyTreeNode):
+    """A few continuous actions for each row. The gradient goes through their score function."""
+
+    size: int = struct.field(pytree_node=False)
+
+    def words_per_transition(self, settings: Settings) -> int:
+        return 2 * ACTION_DRAWS * self.size
+
+    def batch(
+        self, sample: Sample, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[Batch, Source]:
+        head, entered = source.policy.head, sample.entered
+        outputs = apply_rows(source.policy.model, params, entered)
+        normals = normal(words.reshape(-1, ACTION_DRAWS, self.size)[: len(entered)])
+        latents = head.latent(outputs[:, None], jnp.concatenate([normals, -normals], 1))
+        policy = DrawnPolicy(*_on_rows(sample, source), head, latents, outputs)
+        repeated = jnp.repeat(entered[:, None], 2 * ACTION_DRAWS, 1)
+        inputs = jnp.dstack([repeated, head.squashed(latents)])
+        rows = Rows(inputs, jnp.c_[sample.logged, sample.actions])
+        return _assembled(sample, policy, policy.probs(params), rows, source)
+
+
+class ReparameterisedAction(struct.PyTreeNode):
+    """One continuous action for each row. The gradient goes through the action itself."""
+
+    size: int = struct.field(pytree_node=False)
+
+    def words_per_transition(self, settings: Settings) -> int:
+        return 2 * self.size
+
+    def batch(
+        self, sample: Sample, words: Array, params: optax.Params, source: Source, settings: Settings
+    ) -> tuple[Batch, Source]:
+        outputs = apply_rows(source.policy.model, params, sample.entered)
+        normals = normal(words.reshape(-1, self.size)[: len(outputs)])
+        policy = ReparameterisedPolicy(
+            *_on_rows(sample, source), source.policy.head, normals, outputs
+        )
+        rows = Rows(policy.inputs(params), jnp.c_[sample.logged, sample.actions])
+        probs = jnp.pad(jnp.ones((len(outputs), 1)), ((policy.skipped, 0), (0, 0)))
+        return _assembled(sample, policy, probs, rows, source)
+
+
+def starts_for(transitions: int) -> int:
+    """How many start states a batch has."""
+    return -(-transitions // TRANSITIONS_PER_START)
+
+
+def _on_rows(sample: Sample, source: Source) -> tuple:
+    """The fields of a `BatchPolicy`."""
+    return source.policy, sample.entered, len(sample.logged), sample.allowed
+
+
+def _assembled(
+    sample: Sample, policy: BatchPolicy, probs: Array, rows: Rows, source: Source
+) -> tuple[Batch, Source]:
+    """A batch whose logged pairs are in the first column."""
+    size = len(sample.logged)
+    logged, successors, starts = jnp.split(jnp.arange(len(probs)), [size, 2 * size])
+    batch = Batch(
+        probs,
+        pairs=logged * probs.shape[1],
+        rewards=sample.rewards,
+        discounts=sample.discounts,
+        weights=jnp.asarray(1 / size),
+        successors=successors,
+        starts=starts,
+        start_weights=jnp.asarray(source.scale / max(len(starts), 1)),
+        rows=rows,
+    )
+    # A penalty falls where the policy acts: after a step that goes on, or at a start.
+    shares = jnp.zeros(size), batch.discounts / size, jnp.full(len(starts), batch.start_weights)
+    summary = source.summary.replace(state_shares=jnp.concatenate(shares))
+    return batch, source.replace(policy=policy, summary=summary)

@@ -1,0 +1,1 @@
+"""What the algorithms that act in an environment share."""

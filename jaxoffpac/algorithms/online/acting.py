@@ -1,0 +1,90 @@
+"""Acting in one or more copies of an environment."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from jaxoffpac.algorithms.base import Info, WeightedSum
+from jaxoffpac.backend.noise import uniform
+from jaxoffpac.models.heads import restricted
+from jaxoffpac.models.networks import Scaling, apply_rows
+from jaxoffpac.models.observed_policy import ObservedPolicy
+from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.environments.walk import Walk, random_walk
+from jaxoffpac.problems.environments.world import Position, World
+from jaxoffpac.problems.simulator import Move
+
+Standardise = Literal["arrays", "numbers"]
+
+
+def scaled_world(environment: Environment, standardise: Standardise) -> tuple[World, Scaling, Walk]:
+    """The world, scaled to the observations of a random walk; that scaling; and the walk."""
+    walk = random_walk(environment := environment.identified())
+    if standardise == "arrays":
+        scaling = Scaling.of_arrays(walk.observations, walk.layout)
+    else:
+        scaling = Scaling.of(walk.observations)
+    return World(environment, scaling), scaling, walk
+
+
+def episode_curves(moves: Move) -> Info:
+    """What a sweep records of one move, or of one in each environment."""
+    assert moves.episode_return is not None
+    assert moves.completed is not None
+    return {
+        "reward": jnp.mean(moves.reward),
+        "episode_ends": jnp.mean(moves.ended),
+        "return": WeightedSum(jnp.sum(moves.episode_return), jnp.sum(moves.completed, dtype=float)),
+    }
+
+
+class Crowd(NamedTuple):
+    """Each array has a first axis of environments."""
+
+    positions: Position
+    held: Array | None
+    """The random words that the last actions were drawn with, if those may be used again."""
+
+
+class Actors(struct.PyTreeNode):
+    """One policy in `count` copies of a world.
+
+    With a `persistence`, each keeps the random words behind its action for that many steps on
+    average. An undecided policy then repeats itself, and so travels further.
+    """
+
+    world: World
+    count: int = struct.field(pytree_node=False)
+
+    def noise_size(self, persistence: float | None) -> int:
+        own = self.world.environment.head.noise_size + (persistence is not None)
+        return self.count * (own + self.world.noise_size)
+
+    def init(self, key: Array, persistence: float | None) -> Crowd:
+        world_key, action_key = jax.random.split(key)
+        positions = jax.vmap(self.world.begin)(jax.random.split(world_key, self.count))
+        shape = self.count, self.world.environment.head.noise_size
+        held = None if persistence is None else jax.random.bits(action_key, shape, jnp.uint32)
+        return Crowd(positions, held)
+
+    def act(
+        self,
+        crowd: Crowd,
+        policy: ObservedPolicy,
+        params: optax.Params,
+        words: Array,
+        persistence: float | None,
+    ) -> tuple[Crowd, Array, Move[Position]]:
+        """The crowd a step later, its actions, and what came of them."""
+        head, words = policy.head, words.reshape(self.count, -1)
+        fresh, moving, rest = jnp.split(words, [head.noise_size, head.noise_size + 2], 1)
+        if crowd.held is not None:
+            fresh = jnp.where(uniform(rest) * persistence < 1, fresh, crowd.held)
+        outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))
+        actions = head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)
+        moves = jax.vmap(self.world.move)(crowd.positions, actions, moving)
+        return Crowd(moves.position, None if crowd.held is None else fresh), actions, moves

@@ -1,0 +1,102 @@
+"""The actions that an environment takes."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import Array
+
+from jaxoffpac import checks
+from jaxoffpac.errors import InputError
+from jaxoffpac.models.heads import Categorical, Gaussian, Head
+
+MAX_COMBINATIONS = 10_000
+# Some libraries write a missing bound as the largest float.
+UNBOUNDED = 1e30
+
+Bounds = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Choices:
+    """Several discrete choices at once. An action of `Choices(4, 3)` is two whole numbers.
+
+    A policy has a probability for each combination, of which there may be 10,000.
+    """
+
+    sizes: tuple[int, ...]
+
+    def __init__(self, *sizes: int) -> None:
+        if not sizes or not all(map(checks.is_count, sizes)):
+            raise InputError(f"Choices takes a count for each choice, such as (4, 3), not {sizes}.")
+        object.__setattr__(self, "sizes", tuple(map(int, sizes)))
+        if (count := math.prod(self.sizes)) > MAX_COMBINATIONS:
+            raise InputError(
+                f"These choices have {count:,} combinations, past the limit of "
+                f"{MAX_COMBINATIONS:,}. Have the environment ask for one choice at each step."
+            )
+
+
+Actions = int | Choices | Bounds
+
+
+def checked(actions: object) -> Actions:
+    """`actions` in a form that can be hashed, as a static field has to be."""
+    match actions:
+        case Choices():
+            return actions
+        case (low, high):
+            low, high = (np.ravel(checks.reals("An action bound", x)) for x in (low, high))
+            if 1 not in (len(low), len(high)) and len(low) != len(high):
+                raise InputError("The lower and upper action bounds have different lengths.")
+            low, high = np.broadcast_arrays(low, high)
+            return tuple(low.tolist()), tuple(high.tolist())
+        case int() | np.integer() if checks.is_count(actions):
+            return int(actions)
+    raise InputError(f"actions is {actions!r}; expected a count or (low, high), or Choices.")
+
+
+def head_for(actions: Actions) -> Head:
+    """The kind of distribution that a policy has over them."""
+    match actions:
+        case int():
+            return Categorical(actions)
+        case Choices(sizes=sizes):
+            return Categorical(math.prod(sizes), sizes)
+    low, high = np.array(actions)
+    missing = np.r_[low < -UNBOUNDED, high > UNBOUNDED]
+    if missing.all():
+        return Gaussian(np.zeros(len(low)), np.ones(len(low)))
+    if missing.any():
+        raise InputError("The action bounds must all be finite, or all be infinite.")
+    return Gaussian.between(low, high)
+
+
+def joint_mask(head: Head, allowed: ArrayTree) -> Array:
+    """A flag for each of a `Categorical`'s outputs, from a mask of them or one for each choice."""
+    if not isinstance(head, Categorical):
+        raise InputError("allowed is a mask of discrete actions, and these are continuous.")
+    sizes = head.sizes or (head.outputs,)
+    if isinstance(allowed, tuple | list) and tuple(map(np.shape, allowed)) == tuple(zip(sizes)):
+        each = jnp.meshgrid(*(jnp.asarray(mask, bool) for mask in allowed), indexing="ij")
+        return jnp.stack(each).all(0).ravel()
+    ragged = len(set(map(np.shape, jax.tree.leaves(allowed)))) != 1
+    if ragged or jnp.asarray(allowed).shape not in (sizes, (head.outputs,)):
+        alternative = ", or a tuple with a mask for each choice" * (len(sizes) > 1)
+        raise InputError(f"allowed must give a mask of the shape {sizes}{alternative}.")
+    return jnp.asarray(allowed, bool).ravel()
+
+
+def random_action(head: Head, key: Array, allowed: Array | None) -> Array:
+    """A uniform action, or a standard normal one where there are no bounds."""
+    if isinstance(head, Categorical):
+        if allowed is None:
+            return jax.random.randint(key, (), 0, head.outputs)
+        return jax.random.categorical(key, jnp.where(allowed, 0.0, -jnp.inf))
+    if not head.bounded:
+        return jax.random.normal(key, head.centre.shape)
+    low, high = head.centre - head.scale, head.centre + head.scale
+    return jax.random.uniform(key, low.shape, minval=low, maxval=high)

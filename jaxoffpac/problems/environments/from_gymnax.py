@@ -1,0 +1,98 @@
+"""gymnax's environments and wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxoffpac.errors import InputError, import_extra
+from jaxoffpac.problems.environments.actions import Choices
+
+
+def adapt(environment: Any, params: Any) -> tuple[Callable, Callable, Any]:
+    """The `reset`, `step` and `actions` of an `Environment`."""
+    base = import_extra("gymnax.environments.environment", "gymnax").Environment
+    if isinstance(environment, str):
+        try:
+            environment = import_extra("gymnax", "gymnax").make(environment)[0]
+        except ValueError as error:
+            raise InputError(f"gymnax cannot make '{environment}': {error}") from error
+    if not hasattr(environment, "action_space"):
+        raise InputError(f"Expected a gymnax environment or its id, not {environment!r:.60}.")
+    params = environment.default_params if params is None else params
+    actions, converted = _actions(environment.action_space(params))
+    wrapped = getattr(type(environment), "step", None) is not base.step
+
+    def reset(key: Array) -> tuple:
+        observation, state = environment.reset(key, params)
+        return state, observation
+
+    def step(key: Array, state: Any, action: Array) -> tuple:
+        returned = environment.step(key, state, converted(action), params)
+        if len(returned) != 6:
+            raise InputError("Before 1.0, gymnax makes a time limit look terminal. Upgrade it.")
+        observation, reached, reward, terminated, truncated, info = returned
+        final = info.get("final_observation", observation)
+        if wrapped:
+            # A wrapper may leave `info` as it came, so only what it returns can be trusted. The
+            # same step with a later time limit returns the observation that a reset would hide.
+            later = params.replace(max_steps_in_episode=params.max_steps_in_episode + 1)
+            uncut, _, _, *ends, _ = environment.step(key, state, converted(action), later)
+            if _shapes(final) != _shapes(observation):
+                final = observation
+            final = optax.tree.where(jnp.logical_or(*ends), final, uncut)
+            final = optax.tree.where(jnp.logical_or(terminated, truncated), final, observation)
+        return reached, final, reward, terminated, truncated
+
+    return reset, step, actions
+
+
+def _actions(space: Any) -> tuple[Any, Callable[[Array], Any]]:
+    """The space as `actions`, and a function from one of those to a member of the space."""
+    if hasattr(space, "n") and not space.shape:
+        return int(space.n), lambda action: action + getattr(space, "start", 0)
+    parts, structure = jax.tree.flatten(_nested(space))
+    lows, highs = (np.concatenate(each) for each in zip(*map(_limits, parts), strict=True))
+    splits = np.cumsum([np.prod(part.shape, dtype=int) for part in parts])[:-1]
+    whole = {not jnp.issubdtype(part.dtype, jnp.floating) for part in parts}
+    if len(whole) > 1:
+        raise InputError("The action space mixes discrete and continuous parts. Use one kind.")
+
+    def converted(action: Array) -> Any:
+        values = jnp.split(action + lows.astype(int) if True in whole else action, splits)
+        shaped = (x.reshape(part.shape) for x, part in zip(values, parts, strict=True))
+        return structure.unflatten(shaped)
+
+    return Choices(*(highs - lows + 1).astype(int)) if True in whole else (lows, highs), converted
+
+
+def _nested(space: Any) -> Any:
+    """A pytree of the simple spaces in a `Tuple` or a `Dict`."""
+    match getattr(space, "spaces", None):
+        case None:
+            return space
+        case {**parts}:
+            return {name: _nested(part) for name, part in parts.items()}
+        case parts:
+            return tuple(map(_nested, parts))
+
+
+def _limits(space: Any) -> list[np.ndarray]:
+    """The lowest and the highest value of each of a simple space's numbers."""
+    if hasattr(space, "low"):
+        limits = space.low, space.high
+    elif hasattr(space, "nvec") or hasattr(space, "n"):
+        # Gymnasium's `MultiBinary` has a shape as its `n`.
+        counts = np.asarray(getattr(space, "nvec", 2 if space.shape else getattr(space, "n", 0)))
+        limits = (start := getattr(space, "start", 0)), start + counts - 1
+    else:
+        raise InputError(f"Cannot use the action space {space!r:.60}. Adapt it with Environment.")
+    return [np.broadcast_to(np.asarray(limit, float), space.shape).ravel() for limit in limits]
+
+
+def _shapes(tree: object) -> tuple:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]

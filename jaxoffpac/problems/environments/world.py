@@ -1,0 +1,105 @@
+"""An environment that restarts when it ends."""
+
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from chex import ArrayTree
+from flax import struct
+from jax import Array
+
+from jaxoffpac.backend.noise import as_key
+from jaxoffpac.errors import InputError
+from jaxoffpac.models.networks import Scaling
+from jaxoffpac.problems.environments.environment import Environment
+from jaxoffpac.problems.simulator import Move
+
+
+class View(NamedTuple):
+    """All that a policy is shown of a state."""
+
+    leaves: tuple[Array, ...]
+    """The observation's arrays, each flattened and in its own type."""
+    allowed: Array | None
+
+
+class Position(NamedTuple):
+    state: ArrayTree
+    view: View
+    earned: Array
+    """The sum of this episode's rewards so far."""
+    counted: Array
+    """Whether `earned` goes back to the episode's start."""
+    fault: Array
+    """0, or NaN ever since an observation was not finite, which marks the run as diverged."""
+
+
+class World(struct.PyTreeNode):
+    """It has the methods of a `Simulator`. An action is one that the environment's `head` draws."""
+
+    environment: Environment
+    scaling: Scaling | None
+    noise_size: ClassVar[int] = 2
+
+    def begin(self, key: Array) -> Position:
+        zero = jnp.zeros(())
+        return Position(*self._arrived(*self.environment.reset(key)), zero, jnp.array(True), zero)
+
+    def restart(self, position: Position, words: Array) -> Position:
+        return self.begin(as_key(words))._replace(fault=position.fault)
+
+    def observe(self, position: Position) -> Array:
+        return self.encode(position.view)
+
+    def encode(self, view: View) -> Array:
+        """One standardised vector, after any leading axes."""
+        vector = jnp.concatenate([leaf.astype(float) for leaf in view.leaves], -1)
+        return vector if self.scaling is None else self.scaling(vector)
+
+    def allowed(self, position: Position) -> Array | None:
+        return position.view.allowed
+
+    def move(self, position: Position, action: Array, words: Array) -> Move[Position]:
+        environment, (step_key, reset_key) = self.environment, jax.random.split(as_key(words))
+        action = environment.head.decoded(action)
+        state, observation, *scalars = environment.step(step_key, position.state, action)
+        if any(jnp.size(scalar) != 1 for scalar in scalars):
+            raise InputError(
+                "An environment's reward, terminated and truncated are one number each."
+            )
+        reward, terminated, truncated = (jnp.reshape(scalar, ()) for scalar in scalars)
+        reward -= terminated * environment.termination_penalty
+        fresh, earned = self.begin(reset_key), position.earned + reward
+        reached = Position(
+            *self._arrived(state, observation), earned, position.counted, fresh.fault
+        )
+        _check_alike(fresh, reached)
+
+        ended = jnp.logical_or(terminated, truncated)
+        # A time limit is no part of the task, so its step bootstraps from where it arrived.
+        successor = optax.tree.where(terminated, fresh, reached)
+        following = optax.tree.where(ended, fresh, reached)
+        sound = jnp.isfinite(self.observe(successor) + self.observe(following)).all()
+        following = following._replace(fault=jnp.where(sound, position.fault, jnp.nan))
+        completed = ended & position.counted
+        outcome = ended.astype(float), terminated.astype(bool)
+        return Move(
+            reward, successor, following, *outcome, jnp.where(completed, earned, 0), completed
+        )
+
+    def _arrived(self, state: ArrayTree, observation: ArrayTree) -> tuple[ArrayTree, View]:
+        leaves = tuple(jnp.ravel(jnp.asarray(leaf)) for leaf in jax.tree.leaves(observation))
+        if not sum(leaf.size for leaf in leaves):
+            raise InputError("The environment's observation is empty.")
+        return jax.tree.map(jnp.asarray, state), View(leaves, self.environment.mask(state))
+
+
+def _check_alike(fresh: Position, reached: Position) -> None:
+    for name, *pair in zip(("state", "observation"), fresh, reached, strict=False):
+        first, later = (jax.tree.map(jnp.shape, each) for each in pair)
+        if str(first) != str(later):
+            raise InputError(
+                f"The environment's {name} has the shapes {first!s:.200} after reset, and "
+                f"{later!s:.200} after step. They must be the same."
+            )
