@@ -63,6 +63,10 @@ class Categorical(struct.PyTreeNode):
         log_probs = jax.nn.log_softmax(outputs)
         return -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
 
+    def barrier(self, outputs: Array) -> Array:
+        """The mean log-probability, whose gradient does not vanish as the softmax saturates."""
+        return jnp.mean(jax.nn.log_softmax(outputs), -1, where=outputs >= jnp.minimum(outputs.max(-1, keepdims=True), BARRED / 2))
+
     def entropy_target(self, outputs: Array, share: float) -> tuple[Array, Array]:
         """That `share` of a uniform policy's entropy, and the unit in which to measure a miss."""
         most = jnp.log(jnp.maximum(jnp.sum(outputs > BARRED, -1), 1))
@@ -141,6 +145,10 @@ class Gaussian(struct.PyTreeNode):
             log_slopes = 2 * (np.log(2) - sizes - jnp.log1p(jnp.exp(-2 * sizes)))
             entropy += jnp.sum(log_slopes * NODE_WEIGHTS / NODE_WEIGHTS.sum(), -1)
         return entropy.sum(-1)
+
+    def barrier(self, outputs: Array) -> Array:
+        """None is needed: the entropy falls without limit as the distribution narrows."""
+        return jnp.zeros(outputs.shape[:-1])
 
     def entropy_target(self, outputs: Array, share: float) -> tuple[Array, Array]:
         """The entropy of a uniform policy on that `share` of each action's range, and a unit."""

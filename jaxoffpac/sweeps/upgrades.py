@@ -82,7 +82,7 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
     if isinstance(algorithm, DROffPAC):
         former |= {"num_envs": 1, "updates_per_step": 1, "n_step": 1, "batch_size": 32}
         former |= {"buffer_size": 50_000, "action_gradient": "score", "standardise": "numbers"}
-        former |= dict.fromkeys(("entropy", "novelty", "persistence"))
+        former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
         networks = ["policy"] * (algorithm.mode == "adjoint")
         if not needs_linear_critics(algorithm):
             networks += "q", "ratio", "grad_q", "grad_ratio"

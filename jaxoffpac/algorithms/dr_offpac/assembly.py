@@ -49,7 +49,7 @@ NETWORK_SETTINGS = {
 PREPARED = "estimator", "mode", "form", "solver", "critic_one", "iterate", "sampling", "whiten"
 PREPARED += "batch_size", "buffer_size", "num_envs", "updates_per_step", "n_step"
 # The settings that have a meaning only on an environment.
-ONLINE = "num_envs", "updates_per_step", "n_step", "entropy", "novelty", "persistence"
+ONLINE = "num_envs", "updates_per_step", "n_step", "entropy", "novelty", "warm_up"
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
 NETWORK_OPTIMISER = Optimiser(step=0.001, sgd_step=0.1, b2=0.999, eps=1e-16)
 BATCH_SIZES = 256, 4_096

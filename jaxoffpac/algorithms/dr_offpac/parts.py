@@ -87,7 +87,7 @@ class Collector(Protocol[T]):
         ...
 
     def collect(
-        self, memory: T, words: Array, params: optax.Params, source: "Source", settings: Settings
+        self, memory: T, noise: Noise, params: optax.Params, source: "Source", settings: Settings
     ) -> tuple[T, Info]: ...
 
 
@@ -104,7 +104,7 @@ class Offline(struct.PyTreeNode):
         return memory
 
     def collect(
-        self, memory: T, words: Array, params: optax.Params, source: "Source", settings: Settings
+        self, memory: T, noise: Noise, params: optax.Params, source: "Source", settings: Settings
     ) -> tuple[T, Info]:
         return memory, {}
 

@@ -101,11 +101,11 @@ class Settings(Algorithm):
     entropy: float | None = number(0.2, high=1)
     """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
     policy's entropy, or of each continuous action's range. None leaves the term out."""
-    novelty: float | None = number(0.3)
+    novelty: float | None = number(0.02)
     """On an environment, the bonus for a first visit to a region of observations, in spreads of
     the return. It falls as one over the visits. None leaves it out."""
-    persistence: float | None = number(4.0, low=1)
-    """On an environment, for how many steps the noise behind an action lasts, on average."""
+    warm_up: float | None = number(3_000.0)
+    """On an environment, for how many steps a run begins with random actions, each held a while."""
     action_gradient: Literal["pathwise", "score"] = static("pathwise")
     """On an environment with continuous actions and network critics: differentiate the critics
     through the action, or use the score function. The two have the same mean."""

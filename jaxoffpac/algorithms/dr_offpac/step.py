@@ -47,7 +47,7 @@ class DROffPAC(Settings):
             sampling="data",
             entropy=None,
             novelty=None,
-            persistence=None,
+            warm_up=None,
         )
         return preset.replace(**settings)
 
@@ -81,9 +81,10 @@ class DROffPAC(Settings):
         """Collect any new transitions, and then update once or several times."""
         collector, updates = source.collector, source.collector.updates
         size = collector.collecting_size(self)
-        acting, words = noise.words[:size], noise.words[size:]
+        acting = Noise(noise.words[:size], noise.step * collector.transitions)
+        words = noise.words[size:]
         memory, curves = collector.collect(state.stream, acting, state.params, source, self)
-        state, pace = state._replace(stream=memory), self._pace(noise.step * collector.transitions)
+        state, pace = state._replace(stream=memory), self._pace(acting.step)
         if updates == 1:
             state, info = self._update(state, Noise(words, noise.step), source, pace)
             return state, info | curves

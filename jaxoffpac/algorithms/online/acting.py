@@ -18,6 +18,9 @@ from jaxoffpac.problems.environments.walk import Walk, random_walk
 from jaxoffpac.problems.environments.world import Position, World
 from jaxoffpac.problems.simulator import Move
 
+# The mean number of steps for which a random action is held.
+HOLD = 12
+
 Standardise = Literal["arrays", "numbers"]
 
 
@@ -53,22 +56,22 @@ class Crowd(NamedTuple):
 class Actors(struct.PyTreeNode):
     """One policy in `count` copies of a world.
 
-    With a `persistence`, each keeps the random words behind its action for that many steps on
-    average. An undecided policy then repeats itself, and so travels further.
+    During a `warm_up` they act at random, and hold each action for a while. That travels much
+    further than independent actions would.
     """
 
     world: World
     count: int = struct.field(pytree_node=False)
 
-    def noise_size(self, persistence: float | None) -> int:
-        own = self.world.environment.head.noise_size + (persistence is not None)
+    def noise_size(self, warm_up: float | None) -> int:
+        own = self.world.environment.head.noise_size + (warm_up is not None)
         return self.count * (own + self.world.noise_size)
 
-    def init(self, key: Array, persistence: float | None) -> Crowd:
+    def init(self, key: Array, warm_up: float | None) -> Crowd:
         world_key, action_key = jax.random.split(key)
         positions = jax.vmap(self.world.begin)(jax.random.split(world_key, self.count))
         shape = self.count, self.world.environment.head.noise_size
-        held = None if persistence is None else jax.random.bits(action_key, shape, jnp.uint32)
+        held = None if warm_up is None else jax.random.bits(action_key, shape, jnp.uint32)
         return Crowd(positions, held)
 
     def act(
@@ -77,14 +80,16 @@ class Actors(struct.PyTreeNode):
         policy: ObservedPolicy,
         params: optax.Params,
         words: Array,
-        persistence: float | None,
+        warm_up: float | None,
+        steps: Array,
     ) -> tuple[Crowd, Array, Move[Position]]:
-        """The crowd a step later, its actions, and what came of them."""
+        """The crowd a round later, its actions, and what came of them, after `steps` transitions."""
         head, words = policy.head, words.reshape(self.count, -1)
         fresh, moving, rest = jnp.split(words, [head.noise_size, head.noise_size + 2], 1)
-        if crowd.held is not None:
-            fresh = jnp.where(uniform(rest) * persistence < 1, fresh, crowd.held)
         outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))
+        if warm_up is not None:
+            fresh = jnp.where((steps < warm_up) & (uniform(rest) * HOLD >= 1), crowd.held, fresh)
+            outputs = jnp.where(steps < warm_up, 0, outputs)
         actions = head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)
         moves = jax.vmap(self.world.move)(crowd.positions, actions, moving)
         return Crowd(moves.position, None if crowd.held is None else fresh), actions, moves

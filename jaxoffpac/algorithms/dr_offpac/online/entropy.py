@@ -19,7 +19,11 @@ TUNING_STEP = 0.02
 
 
 class Entropic(struct.PyTreeNode):
-    """The term is in the actor's objective alone, so the critics remain those of the policy."""
+    """The term is in the actor's objective alone, so the critics remain those of the policy.
+
+    With discrete actions it includes a log barrier (Agarwal et al., 2021). Without that, an action
+    that the softmax has once ruled out gets no gradient, however good Q finds it later.
+    """
 
     actor: Actor
 
@@ -35,9 +39,10 @@ class Entropic(struct.PyTreeNode):
 
         def entropy(params: optax.Params) -> tuple[Array, Array]:
             outputs = policy.outputs(params)
-            return jnp.sum(shares * head.entropy(outputs)), outputs
+            return jnp.sum(shares * (head.entropy(outputs) + head.barrier(outputs))), outputs
 
-        (found, outputs), slope = jax.value_and_grad(entropy, has_aux=True)(state.params)
+        slope, outputs = jax.grad(entropy, has_aux=True)(state.params)
+        found = jnp.sum(shares * head.entropy(outputs))
         spread = summary.returns.moments(scene.source.gamma)[1]
         weight = jnp.exp(state.log_temperature) * spread / summary.reward_range
         target, unit = (

@@ -19,6 +19,7 @@ from jaxoffpac.algorithms.online.acting import Actors, Crowd, episode_curves
 from jaxoffpac.algorithms.online.buffer import Buffer
 from jaxoffpac.algorithms.online.novelty import Grid, Visits
 from jaxoffpac.algorithms.online.returns import Returns
+from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.models.networks import StateNetwork
 
@@ -52,7 +53,7 @@ class Replay(struct.PyTreeNode):
         return self.actors.count
 
     def collecting_size(self, settings: Settings) -> int:
-        return self.actors.noise_size(settings.persistence)
+        return self.actors.noise_size(settings.warm_up)
 
     def noise_size(self, settings: Settings) -> int:
         return (2 + self.columns.words_per_transition(settings)) * self.batch_size
@@ -62,7 +63,7 @@ class Replay(struct.PyTreeNode):
 
     def begin(self, memory: None, key: Array, settings: Settings) -> Memory:
         crowd, head = (
-            self.actors.init(key, settings.persistence),
+            self.actors.init(key, settings.warm_up),
             self.actors.world.environment.head,
         )
         buffer = Buffer.begin(
@@ -72,11 +73,11 @@ class Replay(struct.PyTreeNode):
         return Memory(crowd, buffer, self.returns.finite(), visits)
 
     def collect(
-        self, memory: Memory, words: Array, params: optax.Params, source: Source, settings: Settings
+        self, memory: Memory, noise: Noise, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[Memory, Info]:
         before, buffer, returns, visits = memory
         crowd, actions, moves = self.actors.act(
-            before, source.policy, params, words, settings.persistence
+            before, source.policy, params, noise.words, settings.warm_up, noise.step
         )
         if visits is not None:
             cells = self.grid.cells(self.actors.world.observe(moves.successor))
