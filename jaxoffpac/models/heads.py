@@ -65,7 +65,11 @@ class Categorical(struct.PyTreeNode):
 
     def barrier(self, outputs: Array) -> Array:
         """The mean log-probability, whose gradient does not vanish as the softmax saturates."""
-        return jnp.mean(jax.nn.log_softmax(outputs), -1, where=outputs >= jnp.minimum(outputs.max(-1, keepdims=True), BARRED / 2))
+        return jnp.mean(
+            jax.nn.log_softmax(outputs),
+            -1,
+            where=outputs >= jnp.minimum(outputs.max(-1, keepdims=True), BARRED / 2),
+        )
 
     def entropy_target(self, outputs: Array, share: float) -> tuple[Array, Array]:
         """That `share` of a uniform policy's entropy, and the unit in which to measure a miss."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from jaxoffpac.algorithms.base import Algorithm, WeightedSum
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
@@ -75,6 +76,8 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
         for field in dataclasses.fields(algorithm)
         if "formerly" in field.metadata and begun_in <= BEFORE_CHANGES
     }
+    if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
+        former["ratio_clip"] = 10.0
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):
         return former
     if isinstance(algorithm, TwoTimescale):
@@ -83,6 +86,9 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
         former |= {"num_envs": 1, "updates_per_step": 1, "n_step": 1, "batch_size": 32}
         former |= {"buffer_size": 50_000, "action_gradient": "score", "standardise": "numbers"}
         former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
+        chosen = algorithm.optimizer
+        if chosen == "adam" or (callable(chosen) and chosen is not optax.sgd):
+            former["actor_step"] = 0.001
         networks = ["policy"] * (algorithm.mode == "adjoint")
         if not needs_linear_critics(algorithm):
             networks += "q", "ratio", "grad_q", "grad_ratio"

@@ -15,6 +15,9 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.models.pair_models import Linear, Table
 
 STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03, "adam": 0.002, "online adam": 0.001}
+STEPS["slow adam"] = STEPS["online adam"]
+# A correction's own noise goes straight into the gradient, so one on shared features learns slowly.
+CORRECTION_SLOWDOWN = 0.1
 TD_FLOW_SLOWDOWN = 0.25
 # The step by which all of a Q table follows the mean TD error, as a share of beta.
 LEVEL_SHARE = 0.1
@@ -30,6 +33,8 @@ def step_size(settings: Settings, role: str, solver: str, flow: bool) -> float:
     if role != "q" and (own := getattr(settings, f"{role}_step")) is not None:
         return own
     step = STEPS[solver] if settings.critic_step is None else settings.critic_step
+    if solver == "slow adam":
+        return step * CORRECTION_SLOWDOWN
     return step * TD_FLOW_SLOWDOWN if flow and solver == "td" else step
 
 

@@ -37,6 +37,8 @@ class NetworkCritic(struct.PyTreeNode):
     nested: bool = struct.field(pytree_node=False, default=False)
     solver: str = struct.field(pytree_node=False, default="adam")
     """Which default step size it takes."""
+    clip: float = struct.field(pytree_node=False, default=10.0)
+    """The default `ratio_clip`."""
 
     def init(self, key: Array, source: Source) -> Fit:
         params = self.model.init(key)
@@ -115,7 +117,8 @@ class RatioNetwork(NetworkCritic):
         return ratio / jnp.where(ending == 0, jnp.sum(scene.batch.spread(1.0) * ratio), 1)
 
     def _outputs(self, params: optax.Params, scene: Scene) -> Array:
-        reach = jnp.log(scene.settings.ratio_clip)
+        chosen = scene.settings.ratio_clip
+        reach = jnp.log(self.clip if chosen is None else chosen)
         return _within(self.model.apply(params, scene.batch.rows), reach)
 
     def _values(self, outputs: Array, scene: Scene) -> Array:

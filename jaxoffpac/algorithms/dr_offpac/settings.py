@@ -72,8 +72,8 @@ class Settings(Algorithm):
     """The step by which the actor's and the networks' step sizes have fallen, linearly, to 0."""
     target_step: float = number(0.03, high=1)
     """The share by which a value network's target moves towards it at each step."""
-    ratio_clip: float = number(10.0, low=1)
-    """A ratio network stays between this and its inverse."""
+    ratio_clip: float | None = number(None, low=1)
+    """A ratio network stays between this and its inverse. Default: 10, or 2 on an environment."""
     action_std: float | None = static(None)
     """A Gaussian policy's standard deviation, in standardised units. By default it is learned."""
     policy: Architecture | None = static(None)
@@ -98,13 +98,13 @@ class Settings(Algorithm):
     n_step: int | None = count(None, high=100)
     """On an environment, the steps of reward in Q's targets. They are not corrected for the
     policies that took them. Default: 5, or 1 for linear critics."""
-    entropy: float | None = number(0.2, high=1)
+    entropy: float | None = number(0.3, high=1)
     """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
     policy's entropy, or of each continuous action's range. None leaves the term out."""
-    novelty: float | None = number(0.02)
+    novelty: float | None = number(0.01)
     """On an environment, the bonus for a first visit to a region of observations, in spreads of
     the return. It falls as one over the visits. None leaves it out."""
-    warm_up: float | None = number(3_000.0)
+    warm_up: float | None = number(2_000.0)
     """On an environment, for how many steps a run begins with random actions, each held a while."""
     action_gradient: Literal["pathwise", "score"] = static("pathwise")
     """On an environment with continuous actions and network critics: differentiate the critics

@@ -10,9 +10,9 @@ from jax import Array
 
 from jaxoffpac.algorithms.base import Algorithm, Info, is_traced, number, static, step_or_schedule
 from jaxoffpac.algorithms.online.acting import Standardise, episode_curves
-from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, EvenlyWeighted, Values
-from jaxoffpac.algorithms.two_timescale.rules import Traces, traced
+from jaxoffpac.algorithms.two_timescale.rules import Pair
+from jaxoffpac.models.base import StateModel
 from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored, stored_on_accelerators
 from jaxoffpac.backend.linalg import project
@@ -40,9 +40,10 @@ class State(NamedTuple):
     """The critic's encoding of that, phi(s)."""
     weight: Array | None = None
     """What the actor's next step counts for, in the start-state form."""
-    traces: Traces | None = None
-    returns: Returns | None = None
-    """Running statistics of the rewards, which set the units of a bounded step."""
+    traces: Pair | None = None
+    """Eligibility traces, already decayed for the next step."""
+    memory: Any = None
+    """What the step rule remembers."""
 
 
 class Transition(NamedTuple):
@@ -111,6 +112,11 @@ class TwoTimescale(Algorithm):
     """kappa: no bounded step moves the policy's parameters by more than 1 / kappa, summed."""
     critic_bound: float = number(2.0)
     """The same for the critic."""
+    entropy_weight: float = number(0.1)
+    """With bounded steps, the weight of the policy's entropy, in units of the TD error's size."""
+    novelty: float = number(0.5)
+    """With bounded steps, the bonus for a first visit to a region of observations, in spreads of
+    the return. It falls as one over the visits."""
     standardise: Standardise = static("arrays")
     """How an environment's observations are scaled: flags and an image's channels by their range,
     or every number by its own standard deviation."""
@@ -154,7 +160,7 @@ class TwoTimescale(Algorithm):
             position,
             source.critic.encode(source.world.observe(position)),
             source.objective.first_weight(),
-            None if decay is None else Traces(*optax.tree.zeros_like(models)),
+            None if decay is None else Pair(*optax.tree.zeros_like(models)),
             source.rule.init(),
         )
 
@@ -182,10 +188,9 @@ class TwoTimescale(Algorithm):
             critic.encode(world.observe(x)) for x in (move.successor, move.position)
         )
         values = Values(*(critic.apply(omega, each)[0] for each in (here, there, following)))
-        if units := source.rule.units(state, source):
-            values = Values(*(units[0] + units[1] * value for value in values))
-        delta, excess = source.objective.errors(move, eta, values, source)
-        score = source.rule.score(score, outputs, delta, source)
+        judged, values = source.rule.judged(state.memory, move, values, self, source)
+        delta, excess = source.objective.errors(judged, eta, values, source)
+        score = source.rule.score(score, outputs, delta, self, source)
         # Otherwise one update would read the other's table late, and force a copy of it.
         delta, score, excess = stored((stored_on_accelerators(delta), score, excess))
         seen = here, action, move.reward, there, move.ended, delta, excess, view, score
@@ -220,7 +225,7 @@ class TwoTimescale(Algorithm):
             seen.following,
             seen.weight,
             traces,
-            source.rule.observe(state, seen, noise.step),
+            source.rule.remember(state.memory, seen, noise.step, source),
         )
         observed = {} if source.finite else episode_curves(seen.move)
         return moved, {"estimate": state.reward_rate} | observed
@@ -233,25 +238,22 @@ class TwoTimescale(Algorithm):
         beta: Array,
         source: Source,
         given: optax.Params | None,
-    ) -> tuple[optax.Params, optax.Params, Traces | None]:
+    ) -> tuple[optax.Params, optax.Params, Pair | None]:
         """The next policy, critic and traces."""
-        old = state.traces or Traces(*optax.tree.zeros_like((state.params, state.critic)))
-        actor = traced(source.actor, state.params, old.actor, seen.view, seen.score)
-        critic = traced(source.critic, state.critic, old.critic, seen.here, jnp.ones(1))
-        critic = critic if given is None else given
-        units, rule = source.rule.units(state, source), source.rule
-        delta = seen.delta / units[1] if units else seen.delta
-        alpha = rule.size(alpha, delta, actor, self.actor_bound)
-        beta = rule.size(beta, delta, critic, self.critic_bound)
-        theta = optax.apply_updates(state.params, optax.tree.scale(alpha * delta, actor))
-        omega = optax.apply_updates(state.critic, optax.tree.scale(beta * delta, critic))
+        old = state.traces or Pair(*optax.tree.zeros_like((state.params, state.critic)))
+        actor = _traced(source.actor, state.params, old.actor, seen.view, seen.score)
+        critic = _traced(source.critic, state.critic, old.critic, seen.here, jnp.ones(1))
+        traces = Pair(actor, critic if given is None else given)
+        moves = source.rule.moves(state.memory, seen.delta, Pair(alpha, beta), traces, self, source)
+        theta = optax.apply_updates(state.params, optax.tree.scale(moves.actor, traces.actor))
+        omega = optax.apply_updates(state.critic, optax.tree.scale(moves.critic, traces.critic))
         if state.traces is None:
             return theta, omega, None
         kept = self._chosen(source, "trace_decay")[0] * source.gamma * (1 - seen.ended)
         return (
             theta,
             omega,
-            optax.tree.cast_like(optax.tree.scale(kept, Traces(actor, critic)), old),
+            optax.tree.cast_like(optax.tree.scale(kept, traces), old),
         )
 
     def _alpha(self, noise: Noise, source: Source) -> Array:
@@ -262,6 +264,12 @@ class TwoTimescale(Algorithm):
     def _chosen(self, source: Source, *names: str) -> list:
         """Those settings, or the source's defaults for them."""
         return [getattr(source if getattr(self, name) is None else self, name) for name in names]
+
+
+def _traced(model: StateModel, params: Any, trace: Any, inputs: Array, direction: Array) -> Any:
+    """`trace` plus the gradient of the inner product of `direction` and the model's outputs."""
+    (gradient,) = jax.vjp(lambda params: model.apply(params, inputs), params)[1](direction)
+    return optax.tree.add(trace, gradient)
 
 
 def _decay(time: Array, exponent: float) -> Array:

@@ -1,6 +1,6 @@
 """How a TD error moves the two models: by the paper's step sizes, or by those within a bound."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,98 +8,163 @@ import optax
 from flax import struct
 from jax import Array
 
+from jaxoffpac.algorithms.online.novelty import Grid
 from jaxoffpac.algorithms.online.returns import Returns
-from jaxoffpac.models.base import StateModel
+from jaxoffpac.algorithms.two_timescale.objectives import Values
+from jaxoffpac.problems.simulator import Move
 
 if TYPE_CHECKING:
-    from jaxoffpac.algorithms.two_timescale.algorithm import State, Transition
+    from jaxoffpac.algorithms.two_timescale.algorithm import Transition, TwoTimescale
     from jaxoffpac.algorithms.two_timescale.source import Source
 
-# The running statistics of the rewards forget over this many steps.
-MEMORY = 100_000
+T = TypeVar("T")
+
+# The steps over which the statistics of the rewards, and of the TD errors, are forgotten.
+REWARD_MEMORY, ERROR_MEMORY = 100_000, 10_000
 # A differential value is scaled as a return under this discount would be.
 NOMINAL_GAMMA = 0.99
-# The weight of the entropy in the actor's objective, in units of the TD error's size.
-ENTROPY = 0.01
+# The actor's unit of TD error, in their root mean square. It steps no further for a larger one.
+LARGEST_ERROR = 10.0
+BARRIER_SHARE = 0.1
 
 
-class Rule(Protocol):
-    def init(self) -> Returns | None:
-        """The state's `returns`."""
+class Pair(NamedTuple):
+    actor: Any
+    critic: Any
+
+
+class Rule(Protocol[T]):
+    """What it remembers between steps is a `T`."""
+
+    def init(self) -> T: ...
+
+    def judged(
+        self, memory: T, move: Move, outputs: Values, settings: "TwoTimescale", source: "Source"
+    ) -> tuple[Move, Values]:
+        """The move and the values that the TD error is made of, given the critic's outputs."""
         ...
 
-    def units(self, state: "State", source: "Source") -> tuple[Array, Array] | None:
-        """The level and the spread that turn the critic's output into a value, unless it is one."""
-        ...
-
-    def score(self, score: Array, outputs: Array, delta: Array, source: "Source") -> Array:
+    def score(
+        self, score: Array, outputs: Array, delta: Array, settings: "TwoTimescale", source: "Source"
+    ) -> Array:
         """The direction in which a positive TD error moves the policy's outputs."""
         ...
 
-    def size(self, step: Array, delta: Array, direction: optax.Params, bound: float) -> Array:
-        """The step size along `direction`, for a scheduled `step` and a TD error in `units`."""
+    def moves(
+        self,
+        memory: T,
+        delta: Array,
+        steps: Pair,
+        traces: Pair,
+        settings: "TwoTimescale",
+        source: "Source",
+    ) -> Pair:
+        """What multiplies each trace, given the scheduled step sizes."""
         ...
 
-    def observe(self, state: "State", seen: "Transition", time: Array) -> Returns | None: ...
+    def remember(self, memory: T, seen: "Transition", time: Array, source: "Source") -> T: ...
 
 
 class Paper(struct.PyTreeNode):
     def init(self) -> None:
         return None
 
-    def units(self, state: "State", source: "Source") -> None:
-        return None
+    def judged(self, memory: None, move: Move, outputs: Values, *_: object) -> tuple[Move, Values]:
+        return move, outputs
 
-    def score(self, score: Array, outputs: Array, delta: Array, source: "Source") -> Array:
+    def score(self, score: Array, *_: object) -> Array:
         return score
 
-    def size(self, step: Array, delta: Array, direction: optax.Params, bound: float) -> Array:
-        return step
+    def moves(self, memory: None, delta: Array, steps: Pair, *_: object) -> Pair:
+        return Pair(steps.actor * delta, steps.critic * delta)
 
-    def observe(self, state: "State", seen: "Transition", time: Array) -> None:
+    def remember(self, *_: object) -> None:
         return None
+
+
+class Statistics(NamedTuple):
+    returns: Returns
+    squared_error: Array
+    """The running mean of the squared TD error, in spreads of the return."""
+    visits: Array
+    """To each cell of the grid."""
 
 
 class Bounded(struct.PyTreeNode):
-    """The changes of Elsayed, Vasan and Mahmood (2024), which let networks learn from one sample.
+    """Steps from which a network can learn, after Elsayed, Vasan and Mahmood (2024).
 
-    The step is min(alpha, 1 / (kappa max(|delta|, 1) |z|_1)) for the trace z, TD errors are in
-    spreads of the return, and a small entropy term keeps the policy from saturating.
+    A step size is min(alpha, 1 / (kappa max(|delta|, 1) |z|_1)) for the trace z. The critic's TD
+    error is in spreads of the return, and the actor's in multiples of its own running size.
     """
 
     returns: Returns
     """What random actions earn."""
+    grid: Grid
 
-    def init(self) -> Returns:
-        return self.returns.finite()
+    def init(self) -> Statistics:
+        return Statistics(self.returns.finite(), jnp.zeros(()), jnp.zeros(self.grid.size))
 
-    def units(self, state: "State", source: "Source") -> tuple[Array, Array]:
-        assert state.returns is not None
-        if source.objective.discounted:
-            return state.returns.moments(source.gamma)
-        return jnp.zeros(()), state.returns.merged().moments(NOMINAL_GAMMA)[1]
+    def judged(
+        self,
+        memory: Statistics,
+        move: Move,
+        outputs: Values,
+        settings: "TwoTimescale",
+        source: "Source",
+    ) -> tuple[Move, Values]:
+        level, spread = _units(memory.returns, source)
+        bonus = settings.novelty * spread / (1 + memory.visits[self._cell(move, source)])
+        return move._replace(reward=move.reward + bonus), Values(
+            *(level + spread * x for x in outputs)
+        )
 
-    def score(self, score: Array, outputs: Array, delta: Array, source: "Source") -> Array:
-        return score + ENTROPY * jnp.sign(delta) * jax.grad(source.head.entropy)(outputs)
+    def score(
+        self, score: Array, outputs: Array, delta: Array, settings: "TwoTimescale", source: "Source"
+    ) -> Array:
+        slope = jax.grad(lambda x: source.head.entropy(x) + BARRIER_SHARE * source.head.barrier(x))(
+            outputs
+        )
+        return score + settings.entropy_weight * jnp.sign(delta) * slope
 
-    def size(self, step: Array, delta: Array, direction: optax.Params, bound: float) -> Array:
-        length = sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(direction))
-        return step / jnp.maximum(1, step * bound * jnp.maximum(jnp.abs(delta), 1) * length)
+    def moves(
+        self,
+        memory: Statistics,
+        delta: Array,
+        steps: Pair,
+        traces: Pair,
+        settings: "TwoTimescale",
+        source: "Source",
+    ) -> Pair:
+        delta /= _units(memory.returns, source)[1]
+        usual = jnp.sqrt(memory.squared_error + delta**2 / ERROR_MEMORY + 1e-10)
+        errors = delta / (LARGEST_ERROR * usual), delta
+        bounds = settings.actor_bound, settings.critic_bound
+        return Pair(*map(_bounded, steps, errors, traces, bounds))
 
-    def observe(self, state: "State", seen: "Transition", time: Array) -> Returns:
-        assert state.returns is not None
-        steps = jnp.minimum(time, MEMORY)
-        return state.returns.updated(seen.reward[None], seen.move.terminated[None], steps)
+    def remember(
+        self, memory: Statistics, seen: "Transition", time: Array, source: "Source"
+    ) -> Statistics:
+        move, (returns, squared_error, visits) = seen.move, memory
+        error = seen.delta / _units(returns, source)[1]
+        return Statistics(
+            returns.updated(
+                move.reward[None], move.terminated[None], jnp.minimum(time, REWARD_MEMORY)
+            ),
+            squared_error + (error**2 - squared_error) / jnp.minimum(1 + time, ERROR_MEMORY),
+            visits.at[self._cell(move, source)].add(1),
+        )
+
+    def _cell(self, move: Move, source: "Source") -> Array:
+        return self.grid.cells(source.world.observe(move.successor))
 
 
-class Traces(NamedTuple):
-    """Eligibility traces, already decayed for the next step."""
+def _units(returns: Returns, source: "Source") -> tuple[Array, Array]:
+    """The level and the spread that turn the critic's output into a value."""
+    if source.objective.discounted:
+        return returns.moments(source.gamma)
+    return jnp.zeros(()), returns.merged().moments(NOMINAL_GAMMA)[1]
 
-    actor: optax.Params
-    critic: optax.Params
 
-
-def traced(model: StateModel, params: Any, trace: Any, inputs: Array, direction: Array) -> Any:
-    """`trace` plus the gradient of the inner product of `direction` and the model's outputs."""
-    (gradient,) = jax.vjp(lambda params: model.apply(params, inputs), params)[1](direction)
-    return optax.tree.add(trace, gradient)
+def _bounded(step: Array, error: Array, trace: optax.Params, bound: float) -> Array:
+    length = sum(jnp.abs(leaf).sum() for leaf in jax.tree.leaves(trace))
+    return error * step / jnp.maximum(1, step * bound * jnp.maximum(jnp.abs(error), 1) * length)

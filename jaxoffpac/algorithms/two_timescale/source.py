@@ -1,11 +1,12 @@
 """What the two time-scale algorithm reads at every step: a world, and its two models."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from flax import struct
 
 from jaxoffpac.algorithms.online.acting import Standardise, scaled_world
+from jaxoffpac.algorithms.online.novelty import Grid
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Objective
 from jaxoffpac.algorithms.two_timescale.rules import Bounded, Paper, Rule
@@ -35,8 +36,8 @@ MAX_TILED_INPUTS = 4
 # A policy that has learned goes well beyond where random actions do.
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
 DEFAULT_NETWORK = MLP((64, 64), normalised=True)
-# Under a bound the steps are in spreads of the return. These leave it in charge of the first ones.
-BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (100.0, 10.0), 0.8
+# With a bound, these leave it in charge of the critic's steps and of the actor's first 50,000 or so.
+BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.7, 10.0), 0.8
 
 
 class Source(struct.PyTreeNode):
@@ -55,7 +56,7 @@ class Source(struct.PyTreeNode):
     finite: bool = struct.field(pytree_node=False)
     objective: Objective = OBJECTIVES["average-reward"]
     gamma: float = 1.0
-    rule: Rule = struct.field(default_factory=Paper)
+    rule: Rule[Any] = struct.field(default_factory=Paper)
     trace_decay: float | None = None
 
     @property
@@ -120,7 +121,10 @@ class Source(struct.PyTreeNode):
         )
         if not bounded:
             return source
-        return source.replace(rule=Bounded(Returns.build(walk)), trace_decay=BOUNDED_TRACE_DECAY)
+        return source.replace(
+            rule=Bounded(Returns.build(walk), Grid.build(scaling(walk.observations))),
+            trace_decay=BOUNDED_TRACE_DECAY,
+        )
 
 
 def _default_steps(

@@ -1,5 +1,6 @@
 """From settings and an environment to the parts that a step uses."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from jaxoffpac.models.networks import MLP
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.problems.environments import Environment
 
+OPTIMISER = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=0.0005)
 BUFFER_SIZE = 50_000
 # A default buffer of large observations holds fewer of them, and at most this many numbers.
 BUFFER_NUMBERS = 2**27
@@ -38,7 +40,7 @@ class Pace(NamedTuple):
     n_step: int
 
 
-LINEAR, SMALL, CONTINUOUS, LARGE = Pace(1, 32, 1), Pace(4, 64, 5), Pace(2, 64, 5), Pace(16, 64, 5)
+LINEAR, SMALL, CONTINUOUS, LARGE = Pace(1, 32, 1), Pace(4, 64, 5), Pace(1, 64, 3), Pace(16, 64, 5)
 
 
 class FreshPolicy(ObservedPolicy):
@@ -60,9 +62,8 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     default = MLP(()) if settings.mode == "forward" else NETWORK
     architecture = default if settings.policy is None else settings.policy
     policy = FreshPolicy.build(architecture, head, scaling, walk.layout)
-    optimiser = assembly.NETWORK_OPTIMISER
-    optimiser.rehearse(policy.init, settings)
-    parts = assembly.chosen_parts(settings, optimiser)
+    OPTIMISER.rehearse(policy.init, settings)
+    parts = assembly.chosen_parts(settings, OPTIMISER)
     parts["actor"] = Entropic(parts["actor"])
 
     if not isinstance(head, Gaussian):
