@@ -46,7 +46,7 @@ gpu_device_info {{
 LAUNCHES = "fusion", "custom-call", "copy", "scatter", "gather", "sort"
 # The compiler fuses a little differently at each size.
 RUNS = 256, 4_096
-ALGORITHMS = {"two_timescale": (jo.TwoTimescale(), 8), "dr_offpac": (jo.DROffPAC(), 16)}
+ALGORITHMS = {"two_timescale": jo.TwoTimescale(), "dr_offpac": jo.DROffPAC()}
 
 
 def loops(function: Callable, device: jax.Device, *arguments: object) -> list[int]:
@@ -97,12 +97,13 @@ def main() -> None:
         "h100", "cuda", target_config=H100, topology="1x1x1"
     ).devices
     found = {}
-    for name, (algorithm, _) in ALGORITHMS.items():
+    for name, algorithm in ALGORITHMS.items():
         counts = [count(algorithm, size, device) for size in RUNS]
         found[name] = {key: max(each[key] for each in counts) for key in counts[0]}
     targets = {
-        f"{name}: kernels per step <= {most}": found[name]["per_step"] <= most
-        for name, (_, most) in ALGORITHMS.items()
+        f"{name}: no more kernels than under a plain vmap": each["per_step"]
+        <= each["per_step_under_plain_vmap"]
+        for name, each in found.items()
     }
     targets["no serial loop in a step"] = not any(each["other_loops"] for each in found.values())
     save("kernels" + "_deterministic" * deterministic, {"jax": jax.__version__, **found}, targets)

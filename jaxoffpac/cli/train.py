@@ -63,7 +63,8 @@ class Sweep:
     ] = ("baird",)
     """baird, boyan, aliased, garnet, grid, access-control, riverswim, icu-sepsis, a Gymnasium id or
     an .npz file. Arguments follow a colon, as in garnet:64,4,4 or baird:classic. For an online run,
-    gymnax:ID, brax:NAME or jumanji:ID names an environment. Several problems give the result a `problem` axis."""
+    gymnax:ID, brax:NAME or jumanji:ID names an environment. Several problems give the result a
+    `problem` axis."""
     algorithm: Annotated[str, tyro.conf.arg(metavar="{" + ",".join(ALGORITHMS) + "}")] = "dr-offpac"
     """Give it together with --help to see its own settings. Several, as in dr-offpac,ac-dc, give
     the result an `algorithm` axis, and each takes the settings that are given."""

@@ -245,7 +245,7 @@ def one_hot(codes: np.ndarray, states: int) -> np.ndarray:
 def observation_model(
     architecture: Architecture, scaling: Scaling, outputs: int, layout: Layout | None = None
 ) -> ObservationModel:
-    """The model of an architecture. Its first inputs have the `layout`; any others are an action."""
+    """The model of an architecture. Its inputs are an observation of `layout`, then any action."""
     vector = Layout.of(scaling.centre)
     match architecture:
         case Structured(module=module):

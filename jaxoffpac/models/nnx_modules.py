@@ -25,7 +25,7 @@ class Split(struct.PyTreeNode):
 
     @classmethod
     def of(cls, module: object, layout: Layout) -> Self:
-        """Refuse a module that cannot take inputs of that `layout`, or that changes when it does."""
+        """Refuse a module that cannot take inputs of `layout`, or that changes when it does."""
         graph, *states = nnx.split(module, nnx.Param, ...)
         split, name = cls(graph, *jax.tree.map(_without_key, states)), type(module).__name__
         try:

@@ -141,7 +141,7 @@ def _exact(problem: object, evaluate: object) -> Exact | None:
     if not isinstance(evaluate, FiniteMDP):
         if evaluate is not True and evaluate is not False:
             raise InputError(
-                f"evaluate is {evaluate!r:.60}; expected True, False, a FiniteMDP or an Environment."
+                f"evaluate is {evaluate!r:.60}; expected a bool, a FiniteMDP or an Environment."
             )
         return Exact.build(problem) if evaluate and isinstance(problem, FiniteMDP) else None
     if (shape := getattr(problem, "shape", None)) is None:

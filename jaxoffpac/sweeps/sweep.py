@@ -77,7 +77,7 @@ def sweep(
         record_every: Steps between records, or the steps to record. By default 40 records.
         evaluate: Whether to record a `FiniteMDP`'s exact curves, which cost a linear solve per
             run and record, or an `Environment`'s `evaluation`. Where `problem` is data drawn from
-            one of those, that one. For several problems, also a list or dict with an entry for each.
+            one of those, that one. For several problems, also a list or dict of these.
         measure: Further curves: a function of (algorithm, state, source) to named numbers or
             arrays.
         checkpoint: A folder to save progress in. The same call resumes from it, and a call

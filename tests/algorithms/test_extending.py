@@ -13,6 +13,8 @@ from jaxoffpac.algorithms.dr_offpac.parts import Scene
 from jaxoffpac.models.networks import Scaling
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from tests.reference import random_mdp, random_policy, run
+from tests.release import cases
+from tests.tiers import tiers
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
 NAMES = {"__name__": __name__}
@@ -76,20 +78,24 @@ def test_the_natural_gradient_solves_the_exact_fisher_system(model):
     assert_allclose(step, np.linalg.solve(fisher + 0.05 * np.eye(len(step)), gradient), atol=0.01)
 
 
-@every_model
+@pytest.mark.parametrize("model", ["table", "linear", "network", "built in"])
 def test_td_lambda_settles_at_its_fixed_point(model):
+    built_in, model = model == "built in", model.replace("built in", "linear")
     mdp, decay = random_mdp(seed=3, states=4), 0.8
     x = STATES[:, :1] if model == "linear" else np.eye(4)
     critic = SMALL if model == "network" else None
-    algorithm = TDLambda(
-        actor_step=0.0, decay=decay, critic=critic, critic_step=0.1, rate_step=0.03
+    settings = {"actor_step": 0.0, "critic": critic, "critic_step": 0.1, "rate_step": 0.03}
+    algorithm = (
+        jo.TwoTimescale(trace_decay=decay, **settings)
+        if built_in
+        else TDLambda(decay=decay, **settings)
     )
     source = algorithm.prepare(mdp.with_features(state=x) if model == "linear" else mdp)
 
     def values(seed):
         def step(traced, noise):
             traced, _ = algorithm.step(traced, noise, source)
-            return traced, source.critic.tabulate(traced[0].critic)[:, 0]
+            return traced, source.critic.tabulate((traced if built_in else traced[0]).critic)[:, 0]
 
         noise = jo.draw_noise(seed, 60_000, algorithm.noise_size(source))
         return jax.lax.scan(step, algorithm.init(jax.random.key(seed), source), noise)[1]
@@ -141,3 +147,13 @@ def test_a_variant_learns_from_real_valued_states_and_actions(variant):
     source = algorithm.prepare(data)
     last, _ = run(algorithm, source, 400)
     assert (source.policy.act(last.params, np.array([[-1.0], [1.0]])) > 0.1).all()
+
+
+@pytest.mark.parametrize("actions", tiers([2, (0, 1)], [(0, 1)]), ids=["discrete", "continuous"])
+@pytest.mark.parametrize("variant", [DualDICE, Natural, TDLambda])
+def test_a_variant_learns_on_an_environment_with_the_defaults(variant, actions):
+    algorithm, environment = variant(), jo.Environment(cases.reset, cases.step, actions)
+    source = algorithm.prepare(environment)
+    params = algorithm.output(jo.train(algorithm, source, 0, 3_000)[0])
+    left, right = source.policy.act(params, np.array([[-1.0], [1.0]])).ravel()
+    assert left > 0.5 > right

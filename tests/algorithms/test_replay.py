@@ -1,5 +1,8 @@
 """DR-Off-PAC on an environment."""
 
+import itertools
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +10,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
-from jaxoffpac.algorithms.online.returns import Returns
+from jaxoffpac.algorithms.online.returns import PRIOR_STEPS, Returns
 from jaxoffpac.backend.noise import Noise
 
 LINEAR = jo.MLP(())
 SMALL = jo.DROffPAC(
     buffer_size=200, actor_step=0.02, critic_step=0.02, batch_size=16, policy=LINEAR
-).replace(q=LINEAR, ratio=LINEAR, grad_q=LINEAR, grad_ratio=LINEAR)
+).replace(q=LINEAR, num_envs=1, n_step=1, warm_up=None, entropy=0.1)
 
 
 def detour(key, state, action):
@@ -39,55 +42,91 @@ def trained(algorithm, source, steps):
     return jax.device_get(run(jax.random.key(0)))
 
 
-def test_batches_hold_the_latest_transitions_and_only_a_fall_stops_the_bootstrap():
-    # An episode counts up from a random multiple of 10. It falls on action 1, or is cut off at 3.
+def collected(algorithm, source, rounds, then=lambda memory, words: None):
+    """The last memory, and for each round its curves and what `then` makes of the memory."""
+    size, params = source.collector.collecting_size(algorithm), source.policy.initial
+
+    def take_round(memory, words):
+        noise = Noise(words[:size], jnp.zeros(()))
+        memory, curves = source.collector.collect(memory, noise, params, source, algorithm)
+        return memory, (curves, then(memory, words[size:]))
+
+    words = jax.random.bits(jax.random.key(0), (rounds, algorithm.noise_size(source)), jnp.uint32)
+    run = jax.jit(lambda key: jax.lax.scan(take_round, algorithm.init(key, source).stream, words))
+    return jax.device_get(run(jax.random.key(1)))
+
+
+@pytest.mark.parametrize(("num_envs", "size"), [(1, 7), (3, 20)])
+def test_batches_hold_the_latest_transitions_and_windows_stay_in_their_episodes(num_envs, size):
+    # An episode counts up from a random multiple of 10. It may fall, or else is cut off at 4.
     def reset(key):
         count = 10.0 * jax.random.randint(key, (), 0, 1_000)
         return count, count
 
     def step(key, count, action):
-        return count + 1, count + 1, count, action == 1, count % 10 == 2
+        return count + 1, count + 1, count, count % 30 == 1, count % 10 == 3
 
-    algorithm = SMALL.replace(buffer_size=7, batch_size=64)
+    algorithm = SMALL.replace(
+        buffer_size=size, batch_size=256, num_envs=num_envs, n_step=3, novelty=None
+    )
     source = algorithm.prepare(jo.Environment(reset, step, 2, gamma=0.5))
-    stream, scaling = source.stream, source.policy.scaling
+    scaling = source.policy.scaling
 
     def draw(memory, words):
-        memory, batch, _ = stream.draw(memory, words, source.policy.initial, source, algorithm)
-        return memory, batch
+        return source.stream.draw(memory, words, source.policy.initial, source, algorithm)[
+            1
+        ], memory.buffer
 
-    words = jax.random.bits(jax.random.key(0), (60, stream.noise_size(algorithm)), jnp.uint32)
-    run = jax.jit(lambda words: jax.lax.scan(draw, stream.init(jax.random.key(1)), words))
-    memory, batches = jax.device_get(run(words))
-    paid, fell = batches.curves["reward"], batches.pairs % 2 == 1
-    here, entered = (
+    memory, (_, (batches, buffers)) = collected(algorithm, source, 40, draw)
+    here, entered, far = (
         np.round(rows[..., 0] * scaling.spread + scaling.centre)
-        for rows in (batches.rows.logged, batches.rows.inputs)
+        for rows in (batches.rows.logged, batches.rows.inputs, batches.multi_step.rows.inputs)
     )
-    for time, rewards in enumerate(batches.rewards):
-        assert set(rewards) == set(paid[max(time - 6, 0) : time + 1])
+    fell = here % 30 == 1
     assert_array_equal(here, batches.rewards)
     assert_array_equal(batches.discounts, np.where(fell, 0, 0.5))
-    assert_array_equal(entered[:, :64][~fell], here[~fell] + 1)
-    assert (here[~fell] % 10 == 2).any()
-    assert (entered[:, 64:] % 10 == 0).all()
-    assert memory.buffer.starts.filled == 7
+    assert_array_equal(entered[:, :256][~fell], here[~fell] + 1)
+    assert (entered[:, 256:] % 10 == 0).all()
+    assert memory.buffer.starts.filled == size
+    for time, counts in enumerate(here):
+        stored = set(buffers.rewards[time, : buffers.transitions.filled[time]])
+        assert set(counts) == stored
+        for row, count in enumerate(counts[:20]):
+            window = list(itertools.takewhile(stored.__contains__, count + np.arange(3)))
+            goes_on = window[-1] % 30 != 1
+            assert batches.multi_step.rewards[time, row] == window @ 0.5 ** np.arange(len(window))
+            assert batches.multi_step.discounts[time, row] == goes_on * 0.5 ** len(window)
+            assert not goes_on or far[time, row] == window[-1] + 1
 
 
-def test_the_rewards_statistics_follow_the_run():
-    source = SMALL.prepare(DETOUR)
-    greedy = source.policy.initial | {"kernel": jnp.array([[50.0, -50.0]])}
+def test_running_statistics_equal_those_of_all_the_rewards():
+    rewards, ended = np.random.default_rng(0).normal(3, 2, size=1_600), np.arange(1_600) % 7 == 0
 
-    def draw(memory, words):
-        return source.stream.draw(memory, words, greedy, source, SMALL)[0], None
+    def of(count):
+        weights = np.full(count, 1 / count)
+        return Returns.build(
+            SimpleNamespace(rewards=rewards[:count], terminated=ended[:count], weights=weights)
+        )
 
-    words = np.full((20_000, source.stream.noise_size(SMALL)), 2**31, np.uint32)
-    run = jax.jit(lambda words: jax.lax.scan(draw, source.stream.init(jax.random.key(0)), words))
-    found: Returns = run(words)[0].returns
-    # Half the steps go on and pay nothing; the others end and pay 1.
-    assert_allclose([found.shares, found.means], [[0.5, 0.5], [0, 1]], atol=0.002)
-    assert_allclose(found.deviations, 0, atol=0.002)
-    assert_allclose([found.lowest, found.highest], [[0, 0], [0, 1]])
+    running = of(PRIOR_STEPS)
+    for steps in 1, 200, 600:
+        new = slice(PRIOR_STEPS + {1: 0, 200: 1, 600: 200}[steps], PRIOR_STEPS + steps)
+        running = running.updated(rewards[new], ended[new], steps)
+    jax.tree.map(lambda *pair: assert_allclose(*pair, rtol=1e-5), running, of(1_600))
+
+
+def test_the_entropy_term_keeps_its_target():
+    def step(key, state, action):
+        return state, jnp.zeros(1), 1.0 * (action == 0), True, False
+
+    algorithm, bandit = (
+        SMALL.replace(actor_step=0.005, updates_per_step=2),
+        DETOUR.replace(step=step, actions=3),
+    )
+    options = {"seeds": 1, "steps": 1_500, "record_every": 1_000, "grid": {"entropy": [0.3, 0.8]}}
+    best = jo.sweep(algorithm, bandit, evaluate=False, **options).curves["reward"][:, 0, -1].values
+    entropy = -best * np.log(best) - (1 - best) * np.log((1 - best) / 2)
+    assert_allclose(entropy / np.log(3), [0.3, 0.8], atol=0.1)
 
 
 def test_it_learns_the_detour_and_a_resumed_run_equals_an_unbroken_one(tmp_path):
@@ -96,8 +135,8 @@ def test_it_learns_the_detour_and_a_resumed_run_equals_an_unbroken_one(tmp_path)
 
     unbroken = run(600)
     last = unbroken.curves.isel(step=-1)
-    assert (last["reward"] / last["episode_ends"]).min() > 0.9
-    assert set(unbroken.curves) == {"estimate", "reward", "episode_ends"}
+    assert last["return"].min() > 0.9
+    assert set(unbroken.curves) == {"estimate", "reward", "episode_ends", "return", "evaluation"}
     assert_allclose(last["estimate"], 0.9, atol=0.07)
     assert len(np.unique(unbroken.curves["estimate"].isel(step=0))) == 2
     run(200, checkpoint=tmp_path)
@@ -143,9 +182,17 @@ def test_the_papers_mean_step_is_the_exact_gradient():
         (jo.DROffPAC(solver="lstd", q=jo.RandomFourier(3_000)), "at most 4,096"),
         (jo.DROffPAC(q=jo.Given(lambda _: 0.0)), "not Given"),
         (jo.DROffPAC(action_std=0.1), "actions continuous"),
+        (jo.DROffPAC.paper(n_step=3), "only n_step=1"),
+        (jo.DROffPAC(num_envs=8, buffer_size=4), "less than one round"),
         (jo.DROffPAC(buffer_size=0), "buffer_size is 0"),
     ],
 )
 def test_impossible_settings_are_refused(algorithm, message):
     with pytest.raises(jo.InputError, match=message):
         algorithm.prepare(DETOUR)
+
+
+@pytest.mark.parametrize("setting", [{"num_envs": 2}, {"n_step": 3}, {"entropy": 0.9}])
+def test_an_online_setting_is_refused_offline(setting):
+    with pytest.raises(jo.InputError, match="is for an Environment"):
+        jo.DROffPAC(**setting).prepare(jo.problems.garnet())

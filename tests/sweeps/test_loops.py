@@ -30,7 +30,7 @@ def compiled(caplog):
     def since():
         names = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
         caplog.clear()
-        return set(names) & {"start", "advance", "record", "_explore"}
+        return set(names) & {"start", "advance", "record", "_walk"}
 
     with caplog.at_level("DEBUG", "jax._src.interpreters.pxla"):
         yield since

@@ -50,7 +50,7 @@ class Columns(Protocol):
     def batch(
         self, sample: Sample, words: Array, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[Batch, Source]:
-        """The batch, and a source whose policy fills its rows. `words` has a column per transition."""
+        """The batch, and a source whose policy fills its rows. `words` is (any, N)."""
         ...
 
 

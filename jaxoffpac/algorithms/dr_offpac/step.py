@@ -13,6 +13,7 @@ from jaxoffpac.algorithms.dr_offpac.assembly import check_source, finite_source,
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
+from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
 from jaxoffpac.algorithms.dr_offpac.online.assembly import replay_source
 from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, Source, State
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
@@ -30,7 +31,8 @@ DIVERGED_NORM = 1e4
 class DROffPAC(Settings):
     """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`.
 
-    On an `Environment` each step first acts in `num_envs` copies of it, and the batches come from a replay buffer.
+    On an `Environment` each step first acts in `num_envs` copies of it, and the batches come from
+    a replay buffer.
     """
 
     @classmethod
@@ -115,6 +117,9 @@ class DROffPAC(Settings):
 
         gradient, fits = source.correction.gradient(fits, q, ratio, scene)
         estimate = estimators.value(batch, q, ratio) / source.scale
+        if isinstance(critics.q, NetworkCritic):
+            # Dividing by c magnifies the product of two networks' errors, far past any return.
+            estimate = jnp.clip(estimate, *source.summary.returns.limits(source.gamma))
         ahead = batch.multi_step or batch
         values = value_equation(ahead, ahead.rewards)
         fits = fits._replace(

@@ -12,13 +12,13 @@ from jaxoffpac.algorithms.base import Algorithm, Info, is_traced, number, static
 from jaxoffpac.algorithms.online.acting import Standardise, episode_curves
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, EvenlyWeighted, Values
 from jaxoffpac.algorithms.two_timescale.rules import Pair
-from jaxoffpac.models.base import StateModel
 from jaxoffpac.algorithms.two_timescale.source import Source
 from jaxoffpac.backend.fusion import stored, stored_on_accelerators
 from jaxoffpac.backend.linalg import project
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.errors import InputError
+from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import restricted
 from jaxoffpac.models.networks import Architecture
