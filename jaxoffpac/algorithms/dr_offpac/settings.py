@@ -98,7 +98,7 @@ class Settings(Algorithm):
     n_step: int | None = count(None, high=100)
     """On an environment, the steps of reward in Q's targets. They are not corrected for the
     policies that took them. Default: 5, or 1 for linear critics."""
-    entropy: float | None = number(0.3, high=1)
+    entropy: float | None = number(0.4, high=1)
     """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
     policy's entropy, or of each continuous action's range. None leaves the term out."""
     novelty: float | None = number(0.01)

@@ -83,7 +83,7 @@ class Actors(struct.PyTreeNode):
         warm_up: float | None,
         steps: Array,
     ) -> tuple[Crowd, Array, Move[Position]]:
-        """The crowd a round later, its actions, and what came of them, after `steps` transitions."""
+        """The next crowd, its actions and their outcomes. `steps` counts the transitions so far."""
         head, words = policy.head, words.reshape(self.count, -1)
         fresh, moving, rest = jnp.split(words, [head.noise_size, head.noise_size + 2], 1)
         outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))

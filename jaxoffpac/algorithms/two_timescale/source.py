@@ -36,7 +36,7 @@ MAX_TILED_INPUTS = 4
 # A policy that has learned goes well beyond where random actions do.
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
 DEFAULT_NETWORK = MLP((64, 64), normalised=True)
-# With a bound, these leave it in charge of the critic's steps and of the actor's first 50,000 or so.
+# With a bound, these are so large that it sets the critic's steps, and the actor's first ones.
 BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.7, 10.0), 0.8
 
 

@@ -24,23 +24,25 @@ from jaxoffpac.models.networks import MLP
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.problems.environments import Environment
 
-OPTIMISER = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=0.0005)
 BUFFER_SIZE = 50_000
 # A default buffer of large observations holds fewer of them, and at most this many numbers.
 BUFFER_NUMBERS = 2**27
-# From this many numbers an observation is dear to learn from, and gets fewer updates.
+# With this many numbers in an observation and discrete actions, as in a game on a screen, an
+# update is dear and a transition is cheap.
 LARGE_OBSERVATION = 128
 
 
 class Pace(NamedTuple):
-    """Defaults for the settings of these names."""
+    """Defaults for the settings of these names, which depend on an environment's shapes."""
 
     num_envs: int
     batch_size: int
     n_step: int
+    actor_step: float
 
 
-LINEAR, SMALL, CONTINUOUS, LARGE = Pace(1, 32, 1), Pace(4, 64, 5), Pace(1, 64, 3), Pace(16, 64, 5)
+LINEAR, LARGE = Pace(1, 32, 1, 0.001), Pace(16, 64, 3, 0.001)
+DISCRETE, CONTINUOUS = Pace(4, 64, 5, 0.0005), Pace(1, 64, 3, 0.0005)
 
 
 class FreshPolicy(ObservedPolicy):
@@ -62,8 +64,10 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     default = MLP(()) if settings.mode == "forward" else NETWORK
     architecture = default if settings.policy is None else settings.policy
     policy = FreshPolicy.build(architecture, head, scaling, walk.layout)
-    OPTIMISER.rehearse(policy.init, settings)
-    parts = assembly.chosen_parts(settings, OPTIMISER)
+    pace = _pace(settings, head, walk.layout.size)
+    optimiser = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=pace.actor_step)
+    optimiser.rehearse(policy.init, settings)
+    parts = assembly.chosen_parts(settings, optimiser)
     parts["actor"] = Entropic(parts["actor"])
 
     if not isinstance(head, Gaussian):
@@ -73,7 +77,6 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     else:
         columns, parts["correction"] = ReparameterisedAction(head.noise_size), Pathwise(False)
 
-    pace = _pace(settings, head, walk.layout.size)
     buffer_size = _buffer_size(settings, pace, walk.layout.size)
     rarest = np.full((1, 1), 1 / buffer_size)
     summary = Summary.build(walk, rarest, rarest)
@@ -95,12 +98,16 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
 def _pace(settings: Settings, head: Head, inputs: int) -> Pace:
     if assembly.needs_linear_critics(settings):
         default = LINEAR
-    elif inputs >= LARGE_OBSERVATION:
-        default = LARGE
+    elif isinstance(head, Gaussian):
+        default = CONTINUOUS
     else:
-        default = CONTINUOUS if isinstance(head, Gaussian) else SMALL
-    default = default._replace(num_envs=min(default.num_envs, settings.buffer_size or BUFFER_SIZE))
-    return Pace(*(getattr(settings, name) or value for name, value in default._asdict().items()))
+        default = LARGE if inputs >= LARGE_OBSERVATION else DISCRETE
+    most = settings.buffer_size or BUFFER_SIZE
+    return default._replace(
+        num_envs=settings.num_envs or min(default.num_envs, most),
+        batch_size=settings.batch_size or default.batch_size,
+        n_step=settings.n_step or default.n_step,
+    )
 
 
 def _buffer_size(settings: Settings, pace: Pace, inputs: int) -> int:
