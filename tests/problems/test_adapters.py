@@ -1,5 +1,6 @@
 """Each adapter against its library's own steps."""
 
+import importlib
 from types import SimpleNamespace
 
 import gymnasium
@@ -94,7 +95,7 @@ def test_several_discrete_choices_arrive_as_whole_numbers(space, last):
 
 @pytest.mark.parametrize("made", ["by name", "by create"])
 def test_brax_is_truncated_with_its_last_observation_and_restarts_afresh(made):
-    envs = pytest.importorskip("brax.envs")
+    envs = importlib.import_module("brax.envs")
     if made == "by name":
         adapted = jo.Environment.from_brax("fast", episode_length=3)
     else:
@@ -113,15 +114,14 @@ def test_brax_is_truncated_with_its_last_observation_and_restarts_afresh(made):
 
 @pytest.mark.exhaustive
 def test_braxs_pendulum_terminates_when_it_falls():
-    pytest.importorskip("brax")
     _, found = moves(jo.Environment.from_brax("inverted_pendulum"), np.ones((30, 1)))
     assert_array_equal(found.ended, found.terminated)
     assert found.ended.sum() > 1
 
 
 def test_jumanjis_mask_is_obeyed_and_its_ends_are_its_own():
-    jumanji = pytest.importorskip("jumanji")
-    generators = pytest.importorskip("jumanji.environments.logic.minesweeper.generator")
+    jumanji = importlib.import_module("jumanji")
+    generators = importlib.import_module("jumanji.environments.logic.minesweeper.generator")
     board = generators.UniformSamplingGenerator(num_rows=2, num_cols=3, num_mines=0)
     game = jumanji.wrappers.AutoResetWrapper(jumanji.make("Minesweeper-v0", generator=board))
     adapted = jo.Environment.from_jumanji(game)
@@ -134,6 +134,5 @@ def test_jumanjis_mask_is_obeyed_and_its_ends_are_its_own():
 
 @pytest.mark.parametrize("library", ["gymnax", "brax", "jumanji"])
 def test_an_unknown_name_is_refused(library):
-    pytest.importorskip(library)
     with pytest.raises(jo.InputError, match="Nowhere"):
         getattr(jo.Environment, f"from_{library}")("Nowhere-v0")

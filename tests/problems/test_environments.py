@@ -15,7 +15,7 @@ pytestmark = pytest.mark.optimised
 SMALL = jo.MLP((16,), normalised=True)
 ALGORITHMS = {
     "replay": jo.DROffPAC(
-        policy=SMALL, q=SMALL, warm_up=200.0, actor_step=0.005, critic_step=0.005
+        policy=SMALL, q=SMALL, warm_up=1e3, actor_step=0.002, critic_step=0.002
     ),
     "streaming": jo.TwoTimescale(policy=SMALL, critic=SMALL, objective="start-state"),
 }
