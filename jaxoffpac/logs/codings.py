@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.moments import in_days
 from jaxoffpac.spreadsheets import NUMBER
 
 UNSEEN = -1
@@ -18,13 +19,16 @@ class Column(NamedTuple):
     name: str
     values: np.ndarray
     labels: Labels | None = None
+    date_form: str | None = None
+    """If the numbers are dates or times, how they were written: see `moments`."""
 
     def numbers(self) -> np.ndarray:
         """The values, or what their labels spell; NaN where that is no number."""
         if self.labels is None:
             return self.values
         spelled = [
-            float(text) if NUMBER.fullmatch(text) else np.nan for (text,) in self.labels.texts
+            in_days(text, self.date_form) if self.date_form else _number(text)
+            for (text,) in self.labels.texts
         ]
         return np.array([*spelled, np.nan])[self.values.astype(int)]
 
@@ -33,6 +37,11 @@ class Column(NamedTuple):
         if self.labels is not None:
             return np.append(labels.find(self.labels.texts), UNSEEN)[self.values.astype(int)]
         distinct, places = np.unique(self.values, return_inverse=True)
+        if self.date_form:
+            days = (in_days(text, self.date_form) for (text,) in labels.texts)
+            codes = {day: code for code, day in enumerate(days)}
+            found = [codes.get(value, UNSEEN) for value in distinct.tolist()]
+            return np.where(np.isnan(distinct), labels.find([""])[0], found)[places]
         return labels.find("" if np.isnan(value) else value for value in distinct)[places]
 
 
@@ -83,3 +92,7 @@ class Coding:
 def encoded(codings: Sequence[Coding], features: np.ndarray) -> np.ndarray:
     """(N, inputs), for one column of `features` per coding."""
     return np.hstack([code(values) for code, values in zip(codings, features.T, strict=True)])
+
+
+def _number(text: str) -> float:
+    return float(text) if NUMBER.fullmatch(text) else np.nan

@@ -71,9 +71,13 @@ def compare(
             leading = {name: appraisal}
     ((leader, appraisal),) = leading.items()
     reports[leader] = explained(appraisal, decisions, found[leader].choices)
+    # A difference is one value minus another, so it has the values' sign.
+    differences = differences_of(entrants, decisions.log.units, reports[leader].rounding)
+    if log.minimise:
+        differences = [d.swapped()._replace(first=d.first, second=d.second) for d in differences]
     return Comparison(
-        reports,
-        differences_of(entrants, decisions.log.units, reports[leader].rounding),
+        {name: report.in_user_sign() for name, report in reports.items()},
+        differences,
         {name: each.joint_gain for name, each in entrants.items()},
         leader,
     )

@@ -54,7 +54,7 @@ def evaluate(
     report = assess(log, decisions, found.choices, learner, critic_steps, found.omitted)
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
-    report = dataclasses.replace(report, settings=settings)
+    report = dataclasses.replace(report, settings=settings).in_user_sign()
     return report.in_sample() if was_learned_from(policy, log) else report
 
 

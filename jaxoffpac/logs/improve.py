@@ -26,6 +26,7 @@ from jaxoffpac.logs.training.networks import learn_network
 from jaxoffpac.logs.training.rules import learn_rules
 from jaxoffpac.logs.training.scored import learn_from_scores
 from jaxoffpac.logs.training.settings import ESTIMATING, Learned, Training
+from jaxoffpac.logs.training.stages import learn_stages
 from jaxoffpac.logs.training.tables import learn_table
 from jaxoffpac.logs.training.tradeoffs import simplification, spending
 from jaxoffpac.logs.training.trials import CrossFitted, HeldOut, Trial
@@ -37,7 +38,8 @@ SHORT_REACH, FEW_ACTIONS = 12, 8
 MOST_SCORED_PAIRS = 50_000_000
 CROSS_FITTED = (
     "The policy learned from every row. Its value is that of the same training on four fifths of "
-    "them, with each fifth in turn as the test."
+    "them, with each fifth in turn as the test. The groups describe the policy itself, on rows "
+    "that it learned from, so their gains may run high."
 )
 
 
@@ -76,6 +78,8 @@ def improve(
         if budget:
             decisions = Decisions.of(seen, gamma, horizon)
             return learn_within_budget(log, decisions, learner, settings, budget)
+        if log.schema.stages:
+            return learn_stages(Decisions.of(seen, gamma, horizon), learner, settings)
         if not settings.rules:
             return _learn(log, seen, gamma, horizon, learner, settings, progress)
         is_direct = horizon == 1 or gamma == 0
@@ -95,7 +99,9 @@ def improve(
         design = CrossFitted.of(decisions, learn) if crossing else HeldOut(decisions, learned)
         trial = Trial(log, design, learner, settings.critic_steps)
         appraisal = trial.appraisal(lambda each: each.policy)
-        report = explained(appraisal, decisions, choices)
+        # The groups describe the policy that is saved, not those of the folds.
+        critics = trial.learner.critics(decisions, choices) if crossing else appraisal.critics
+        report = explained(appraisal._replace(critics=critics), decisions, choices)
         if settings.rules and learned.alternatives:
             sections.append(simplification(appraisal, trial))
     if budget:
@@ -103,10 +109,8 @@ def improve(
 
     notes = [*report.log["assumptions"], *settings.notes(learned.used)]
     notes += [CROSS_FITTED] * bool(settings.cross_fit)
-    if log.schema.features and log.allowed is not None:
-        notes.append("The policy does not use the features: only a table can keep to --allowed.")
     used = {"command": "improve", "gamma": gamma, "learner": name, **settings.only(*ESTIMATING)}
-    return dataclasses.replace(
+    report = dataclasses.replace(
         report,
         warnings=[*learned.warnings, *report.warnings],
         diagnostics=report.diagnostics | {"policy_class": learned.kind},
@@ -116,6 +120,7 @@ def improve(
         policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
         sections=(*report.sections, *sections),
     )
+    return report.in_user_sign()
 
 
 def _check(log: Log, settings: Training, budget: Budget | None) -> None:
@@ -124,11 +129,10 @@ def _check(log: Log, settings: Training, budget: Budget | None) -> None:
     if settings.rules:
         if not log.schema.actions.texts:
             raise InputError("--rules needs actions that are labels. Put the amounts into bands.")
-        if budget or log.allowed is not None:
-            other = "--max-share" if budget else "--allowed"
+        if budget:
             raise InputError(
-                f"Rules cannot keep to {other}, since each gives one action to all whom it "
-                f"describes. Leave out --rules or {other}."
+                "Rules cannot keep to --max-share, since each gives one action to all whom it "
+                "describes. Leave out --rules or --max-share."
             )
     elif len(columns) > 1 and (taken := {"action", "probability"} & set(columns)):
         raise InputError(f"policy.csv needs the name '{taken.pop()}'. Rename that state column.")
@@ -147,11 +151,13 @@ def _learn(
 ) -> Learned:
     """Given critics serve a short horizon. Over a long one, DR-Off-PAC learns its own."""
     states, actions = log.schema.shape
-    networks = not actions or (bool(log.schema.features) and log.allowed is None)
+    networks = not actions or bool(log.schema.features)
     reach = (gamma ** step_numbers(log)).sum() / log.num_episodes if horizon else _reach(log, gamma)
     if networks:
         quick = reach <= SHORT_REACH and actions <= FEW_ACTIONS
+        # DR-Off-PAC's own networks know no masks.
         scored = actions > 1 and (quick or (horizon or math.inf) <= FEW_STEPS)
+        scored = scored or log.allowed is not None
     else:
         # With a single state and no more to adjust for, a table's own critics are the same.
         plain = states == 1 and horizon == 1 and not log.schema.features

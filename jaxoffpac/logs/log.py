@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -14,6 +14,8 @@ from jaxoffpac.logs.labels import Labels
 if TYPE_CHECKING:
     import pandas as pd
 
+    from jaxoffpac.logs.restriction import Restriction
+
 MIN_EPISODES = 20
 BLOCKS = 50
 # A column is an identifier if more than this share of its cells are private to their unit.
@@ -23,8 +25,6 @@ OPTIONAL_ROWS = (
     *("rows", "next_rows", "times", "propensities", "unit_codes"),
     *("sampling_weights", "missing", "censored"),
 )
-STAGE = "stage"
-"""In a trial of stages, the first feature: the stage's number, from 1."""
 
 UnitKind = Literal["units", "episodes", "blocks"]
 Storage = Literal["integer", "real", "boolean", "text"]
@@ -36,8 +36,15 @@ class Source(Protocol):
     @property
     def columns(self) -> Sequence[str]: ...
 
+    @property
+    def positions(self) -> np.ndarray:
+        """The place of each of its rows in the file, whose blank ones it lacks."""
+        ...
+
+    def __contains__(self, column: str) -> bool: ...
+
     def frame(self) -> "pd.DataFrame":
-        """All its columns under their own names, in its own order."""
+        """All its columns under their own names, in its own order and with its own index."""
         ...
 
     def header(self, column: str) -> str:
@@ -93,6 +100,18 @@ class Schema:
     categories: tuple[Labels, ...] = ()
     """One for each feature that is text. An empty cell has the empty label."""
     stages: tuple[Stage, ...] = ()
+    """With them, the first feature is the stage's number, from 1."""
+    dates: tuple[tuple[str, str], ...] = ()
+    """Each feature that is a date or a time of day, with the form in which it was written."""
+
+    @classmethod
+    def from_json(cls, saved: Mapping) -> Self:
+        states, actions, *categories = map(
+            Labels.from_json, (saved["states"], saved["actions"], *saved.get("categories", ()))
+        )
+        stages = tuple(Stage(*each) for each in saved.get("stages", ()))
+        dates = tuple((name, form) for name, form in saved.get("dates", ()))
+        return cls(states, actions, tuple(saved["features"]), tuple(categories), stages, dates)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -101,6 +120,15 @@ class Schema:
 
     def categories_of(self, feature: str) -> Labels | None:
         return next((each for each in self.categories if each.columns[0] == feature), None)
+
+    def date_form(self, feature: str) -> str | None:
+        return dict(self.dates).get(feature)
+
+    def only(self, features: Sequence[str]) -> "Schema":
+        """The actions and some features, without states or stages."""
+        categories = tuple(each for each in self.categories if each.columns[0] in features)
+        dates = tuple(each for each in self.dates if each[0] in features)
+        return Schema(Labels((), ()), self.actions, tuple(features), categories, dates=dates)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -144,6 +172,8 @@ class Log:
     censored: np.ndarray | None = None
     """(N,): the rows after which an episode was cut, with its next state unobserved."""
     minimise: bool = False
+    restrictions: "tuple[Restriction, ...]" = ()
+    """What `allowed` follows from: one for each stage, or else a single one."""
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -165,6 +195,11 @@ class Log:
         return (np.diff(self.episodes, append=-1) != 0) & ~self.terminated
 
     @property
+    def masses(self) -> np.ndarray:
+        """(N,): the sampling weights, or ones."""
+        return np.ones(len(self)) if self.sampling_weights is None else self.sampling_weights
+
+    @property
     def sign(self) -> int:
         """What turns a reward or a return into the user's own sign."""
         return -1 if self.minimise else 1
@@ -174,6 +209,34 @@ class Log:
         if self.allowed is None or states.masks is None:
             return np.broadcast_to(True, (len(states), len(self.schema.actions)))
         return self.allowed[states.masks]
+
+    @property
+    def stage_numbers(self) -> np.ndarray:
+        """(N,): each row's stage, from 0. A log without stages has a single one."""
+        return stage_numbers(self.schema, self.states)
+
+    def rows_by_stage(self) -> list[np.ndarray]:
+        numbers = self.stage_numbers
+        return [np.flatnonzero(numbers == each) for each in range(len(self.schema.stages) or 1)]
+
+    def at_stage(self, number: int) -> Self:
+        """One stage's decisions as a one-step log, whose features are the history."""
+        if not self.schema.stages:
+            return self
+        log, stage = self.subset(self.stage_numbers == number), self.schema.stages[number]
+        assert log.states.features is not None
+        states = dataclasses.replace(log.states, features=log.states.features[:, 1 : stage.history])
+        columns = self.reading["columns"] | {"action": (stage.action,)}
+        return dataclasses.replace(
+            log,
+            schema=self.schema.only(self.schema.features[1 : stage.history]),
+            states=states,
+            next_states=states,
+            terminated=np.ones(len(log), bool),
+            censored=None,
+            reading=self.reading | {"columns": columns},
+            restrictions=self.restrictions[number : number + 1],
+        )
 
     def uncensored(self) -> Self:
         """The transitions whose next state is known or not needed."""
@@ -257,6 +320,12 @@ class Log:
             fixed_starts=self.starts if self.unit_kind == "blocks" else self.fixed_starts,
             divided_into=self.unit_kind,
         )
+
+
+def stage_numbers(schema: Schema, states: States) -> np.ndarray:
+    if not schema.stages or states.features is None:
+        return np.zeros(len(states), np.int32)
+    return states.features[:, 0].astype(np.int32) - 1
 
 
 def marks(flags: np.ndarray | None) -> np.ndarray | None:

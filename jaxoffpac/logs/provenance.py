@@ -87,7 +87,7 @@ def _distinct(log: Log) -> list[tuple[np.ndarray, np.ndarray]]:
 def _hashed(columns: Iterable[Column]) -> np.ndarray:
     """(N,): the same for a row whatever the order of its columns and the codes of its labels."""
     total = np.zeros(1, np.uint64)
-    for name, values, labels in columns:
+    for name, values, labels, _ in columns:
         if labels is None:  # A text file's last digits depend on its writer and reader.
             bits = (np.nan_to_num(values.astype(np.float32), nan=np.inf) + 0).view(np.uint32)
         else:

@@ -1,24 +1,29 @@
 """What any kind of policy does at each place of a log."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxoffpac import checks
+from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.encoding import named_columns
-from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.encoding import crossed, recoded
+from jaxoffpac.logs.labels import Labels, folded
 from jaxoffpac.logs.learners.empirical import normalised
 from jaxoffpac.logs.learners.protocol import Choices
-from jaxoffpac.logs.log import Log, Schema, States
+from jaxoffpac.logs.log import Log, Schema, States, stage_numbers
 from jaxoffpac.logs.policies import functions
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
-from jaxoffpac.logs.policies.policy import Policy, TablePolicy
+from jaxoffpac.logs.policies.policy import ROUNDING, Policy, TablePolicy
+from jaxoffpac.logs.policies.portable.arithmetic import within
+from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.logs.restriction import distinct_masks
 from jaxoffpac.logs.structure import Decisions
 
 
@@ -35,27 +40,35 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
             return acting(
                 load_policy(policy) if Path(policy).is_dir() else Table(policy), decisions
             )
-        case NetworkPolicy():
-            found = Acting(_of_network(policy, decisions))
-        case TreePolicy():
-            found = Acting(_of_tree(policy, decisions))
+        case StagedPolicy():
+            found = Acting(_of_stages(policy, decisions))
+        case NetworkPolicy() | TreePolicy():
+            found = Acting(_of_rule(policy, decisions.log, decisions.places))
+        case Mapping() if all(map(np.isscalar, policy.values())):
+            return always(policy, decisions)
+        case Mapping():
+            return acting(functions.by_stage(policy, decisions), decisions)
         case TablePolicy():
             found = _of_table(policy, decisions)
         case type():
             raise InputError(f"The policy is the class {policy.__name__}; expected a fitted one.")
         case _ if hasattr(policy, "predict"):
-            return acting(functions.classifier_rule(policy, decisions), decisions)
+            return acting(functions.classifier_rule(policy, decisions.log), decisions)
         case _ if callable(policy):
             found = Acting(functions.choices_of_rule(policy, decisions))
         case _ if hasattr(policy, "columns"):
             found = _of_table(_read_table(Table.of(policy), decisions.log), decisions)
+        case _ if hasattr(policy, "index") and hasattr(policy, "dtype"):
+            return acting(lambda _: policy, decisions)
         case _:
             found = _of_table(TablePolicy.from_array(policy), decisions)
     _check_allowed(found.choices, decisions)
     return found
 
 
-def always(action: str | float, decisions: Decisions) -> Acting:
+def always(action: Any, decisions: Decisions) -> Acting:
+    if decisions.log.schema.stages or isinstance(action, Mapping):
+        return _always_by_stage(action, decisions)
     actions, index = decisions.log.schema.actions, np.zeros(len(decisions.steps), np.int32)
     parts = [*map(str, np.ravel(action))] if np.ndim(action) else str(action).strip("()").split(",")
     if actions.texts:
@@ -70,6 +83,26 @@ def always(action: str | float, decisions: Decisions) -> Acting:
             raise InputError(f"always is '{action}'; expected numbers for {names}.") from error
         choices = Choices(chosen, index)
     _check_allowed(choices, decisions)
+    return Acting(choices)
+
+
+def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
+    """One action for all stages, or one for each: in a dict, in a list or between commas."""
+    schema = decisions.log.schema
+    names = [stage.action for stage in schema.stages]
+    if not isinstance(action, Mapping):
+        parts = [*action] if is_many(action) else str(action).strip("()").split(",")
+        if not is_many(action) and schema.actions.find([action])[0] >= 0:
+            parts = [action] * len(names)
+        if len(parts) != len(names):
+            known = ", ".join(text for (text,) in schema.actions.texts[:20])
+            raise InputError(
+                f"always is '{action}'; expected one of {known:.400}, or one for each of "
+                f"{', '.join(names)} with commas between."
+            )
+        action = dict(zip(names, parts, strict=True))
+    found = functions.choices_of_rule(functions.by_stage(action, decisions), decisions)
+    _check_allowed(choices := Choices(found.table, found.index), decisions)
     return Acting(choices)
 
 
@@ -117,33 +150,70 @@ def _of_table(policy: TablePolicy, decisions: Decisions) -> Acting:
         rows = Table(frame.set_axis(own.columns, axis=1))
         states, index = columns.read_labels(rows, own.columns, len(frame), empty_is_label=True)
     probs, listed = policy.aligned(Schema(states, log.schema.actions))
-    if log.allowed is not None and states is log.schema.states:
-        counts = log.counts() * log.allowed
-    else:
-        counts = np.zeros(probs.shape)
-        np.add.at(counts, (index[:size], log.actions), 1)
-    probs = np.where(listed[:, None], probs, normalised(counts))
     further = states is not log.schema.states and not set(own.columns) <= named
+    counts = np.zeros(probs.shape)
+    np.add.at(counts, (index[:size], log.actions), 1)
+    if log.allowed is not None or policy.restriction:
+        keys, index, allowed = _by_mask(policy, decisions, index, states is log.schema.states)
+        probs, listed, counts = probs[keys], listed[keys], counts[keys] * allowed
+        probs = within(probs, allowed) if policy.restriction else probs
+    probs = np.where(listed[:, None], probs, normalised(counts))
     return Acting(Choices(probs, index, further), ~listed & counts.any(1))
 
 
-def _of_network(policy: NetworkPolicy, decisions: Decisions) -> Choices:
-    log, own, places = decisions.log, policy.schema, decisions.places
-    if log.allowed is not None:
-        raise InputError("A network policy cannot keep to --allowed.")
+def _by_mask(
+    policy: TablePolicy, decisions: Decisions, index: np.ndarray, by_state: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each distinct pair of a table's row and a mask: its row, each place's pair, and its mask."""
+    log, places = decisions.log, decisions.places
+    if by_state := by_state and not log.schema.features:
+        places = States(codes := np.arange(len(log.schema.states)), None, codes)
+    allowed = log.allowed_at(places)
+    if own := policy.restriction:
+        allowed = own.in_log(log, places)[:, own.schema.actions.find(log.schema.actions.texts)]
+    if by_state:
+        return places.discrete(), index, allowed
+    pairs = crossed(index, distinct_masks(allowed)[1])
+    examples = np.unique(pairs, return_index=True)[1]
+    return index[examples], pairs, allowed[examples]
+
+
+def _of_stages(policy: StagedPolicy, decisions: Decisions) -> Choices:
+    log, names = decisions.log, [*policy.stages]
+    if [folded(stage.action) for stage in log.schema.stages] != [*map(folded, names)]:
+        raise InputError(f"The policy decides {', '.join(names)}. Name those with --stages.")
+    return choices_by_stage(dict(enumerate(policy.rules)), decisions)
+
+
+def choices_by_stage(rules: Mapping[int, Policy], decisions: Decisions) -> Choices:
+    """A stage that has no rule is left to the logging policy."""
+    log, parts = decisions.log, []
+    numbers = stage_numbers(log.schema, decisions.places)
+    for number in np.unique(numbers).tolist():
+        places = np.flatnonzero(numbers == number)
+        own = Choices(np.zeros((1, decisions.num_actions)), 0 * places)
+        if number in rules:
+            own = _of_rule(rules[number], log, decisions.places[places])
+        parts.append((places, own))
+    return functions.joined(parts)
+
+
+def _of_rule(policy: Policy, log: Log, places: States) -> Choices:
+    own = policy.schema
     if bool(own.actions.texts) != bool(log.schema.actions.texts):
         kind = "labels" if own.actions.texts else "continuous: add --continuous-actions"
         raise InputError(f"The log's actions are not of the policy's kind. Its actions are {kind}.")
-    if own.features:
-        states = States(None, _features_for(policy, log.schema, places))
-    else:
+    labels, index = list(own.actions.texts), np.arange(len(places))
+    if own.states.columns and not own.features:
         states = States(own.states.find(log.schema.states.texts)[places.discrete()])
-    index = np.arange(len(states))
-    if own.actions.texts:
-        labels = list(own.actions.texts)
-        return Choices(
-            *functions.in_log_codes(labels, policy.probs(states), log.schema.actions, index)
-        )
+    else:
+        states = States(None, _features_for(policy, log, places))
+    if isinstance(policy, TreePolicy) and states.features is not None:
+        index = policy.tree.actions(states.features)
+        return Choices(*functions.in_log_codes(labels, None, log.schema.actions, index))
+    if labels or not isinstance(policy, NetworkPolicy):
+        probs = policy.probs(states, policy.restriction and policy.restriction.in_log(log, places))
+        return Choices(*functions.in_log_codes(labels, probs, log.schema.actions, index))
     if set(own.actions.columns) != set(names := log.schema.actions.columns):
         raise InputError(
             f"The policy acts on {', '.join(own.actions.columns)}. Name those with --action."
@@ -151,40 +221,49 @@ def _of_network(policy: NetworkPolicy, decisions: Decisions) -> Choices:
     return Choices(policy.quantities(states)[:, [*map(own.actions.columns.index, names)]], index)
 
 
-def _of_tree(policy: TreePolicy, decisions: Decisions) -> Choices:
-    schema = decisions.log.schema
-    if not schema.actions.texts:
-        raise InputError("The log's actions are not of the policy's kind. Its actions are labels.")
-    index = policy.tree.actions(_features_for(policy, schema, decisions.places))
-    labels = list(policy.schema.actions.texts)
-    return Choices(*functions.in_log_codes(labels, None, schema.actions, index))
-
-
-def _features_for(policy: Policy, schema: Schema, places: States) -> np.ndarray:
-    """The log's named columns, in the policy's order and codes."""
-    present = {column.name: column for column in named_columns(schema, places)}
-    features, needed = np.full((len(places), len(policy.schema.features)), np.nan), policy.needed
-    for name, values in zip(policy.schema.features, features.T, strict=True):
-        if name not in needed:
-            continue
-        if name not in present:
-            raise InputError(f"The policy needs the column '{name}'. Name it with --features.")
-        column, labels = present[name], policy.schema.categories_of(name)
-        values[:] = column.numbers() if labels is None else column.codes_in(labels)
-        if column.labels is not None and np.isnan(values).all():
-            raise InputError(f"The policy needs numbers in the column '{name}', which holds text.")
+def _features_for(policy: Policy, log: Log, places: States) -> np.ndarray:
+    """The log's named columns and flags of what is allowed, in the policy's order and codes."""
+    own, flagged = policy.schema, policy.restriction and policy.restriction.flagged
+    flags = policy.restriction.columns(log, places) if policy.restriction and flagged else []
+    needed = set(policy.needed) - {each.name for each in flags}
+    features = recoded(own, log.schema, places, [*needed])
+    for name, values, *_ in flags:
+        if name in own.features:
+            features[:, own.features.index(name)] = values
     return features
 
 
 def _check_allowed(choices: Choices, decisions: Decisions) -> None:
-    schema, allowed = decisions.log.schema, decisions.log.allowed
-    if allowed is None:
+    log, places = decisions.log, decisions.places
+    if log.allowed is None or places.masks is None:
         return
-    size = len(choices.table)
-    met = np.unique(decisions.places.discrete().astype(np.int64) * size + choices.index)
-    if (barred := (choices.table[met % size] > 0) & ~allowed[met // size]).any():
-        place, action = np.argwhere(barred)[0]
-        raise InputError(
-            f"The policy takes '{schema.actions.name(action)}' in state "
-            f"'{schema.states.name(int(met[place]) // size)}', which --allowed forbids."
-        )
+    size, reached = len(choices.table), _reachable(choices, decisions)
+    met, examples = np.unique(
+        places.masks[reached].astype(np.int64) * size + choices.index[reached], True
+    )
+    if not (barred := (choices.table[met % size] > 0) & ~log.allowed[met // size]).any():
+        return
+    pair = np.where(barred.any(1), examples, len(reached)).argmin()
+    place, action, schema = reached[examples[pair]], int(barred[pair].argmax()), log.schema
+    taken = f"The policy takes '{schema.actions.name(action)}'"
+    if not schema.features:
+        state = schema.states.name(int(places.discrete()[place]))
+        raise InputError(f"{taken} in state '{state}', which --allowed forbids.")
+    where = functions.row_of(decisions, np.array([place]), np.ones(1))
+    if schema.stages:
+        number = int(log.stage_numbers[place])
+        taken += f" for '{schema.stages[number].action}'"
+        if action not in log.actions[log.stage_numbers == number]:
+            raise InputError(f"{taken}, which no one in the log took at that stage.")
+    raise InputError(f"{taken} in {where}, which --allowed forbids.")
+
+
+def _reachable(choices: Choices, decisions: Decisions) -> np.ndarray:
+    """The places that count. In a trial, none does after an action that the policy shuns."""
+    log, size = decisions.log, len(decisions)
+    if not log.schema.stages:
+        return np.arange(len(choices.index))
+    index = choices.index[:size]
+    shunned = (choices.table[index, log.actions] == 0) & (choices.unspent[index] < ROUNDING)
+    before = np.cumsum(shunned) - shunned
+    return np.flatnonzero(before == before[log.first_rows][log.episodes])

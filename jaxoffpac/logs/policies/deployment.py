@@ -2,9 +2,10 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 
 from jaxoffpac import checks, spreadsheets
-from jaxoffpac.logs import codings, labels
+from jaxoffpac.logs import codings, labels, moments
 from jaxoffpac.logs.policies.portable import arithmetic, standalone, trees
 
 OWN_IMPORT = re.compile(r"^from jaxoffpac\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
@@ -18,12 +19,23 @@ LABELS = (
 STATE = "The state is the code of the row's `schema.states.columns` among `schema.states.texts`."
 FEATURES = (
     "Read each of `schema.features`. One that has an entry in `schema.categories` is its code "
-    "there. Any other is a number: true and yes are 1, false and no are 0, and these are gaps in "
+    "there. One in `schema.dates` is its days since 1970 in UTC, or since midnight, to the whole "
+    "second. Any other is a number: true and yes are 1, false and no are 0, and these are gaps in "
     f"any case: {', '.join(map(repr, labels.GAP_WORDS))}."
 )
 ACTIONS = (
     "Actions are numbered as in `schema.actions.texts`. The report values drawing one from the "
     "probabilities, and so does `max_share`."
+)
+TREE = (
+    "A node asks about the feature at place `column`, by its `kind`: whether it is `<=`, `<`, `>` "
+    "or `>=` the first of `values`, `in` them, or `known`, which is not a gap. A number's gap "
+    "answers no. Go on to `yes` or `no`, until a node has an `action`."
+)
+ALLOWED = (
+    "`allowed` has features of its own, in its `schema`, and one of `trees` for each action. "
+    f"{TREE} An action is allowed if that is 1, or if no action's is. Unless the policy is a tree, "
+    "give the others probability 0, and scale the rest to sum to 1."
 )
 METHODS = {
     "table": [
@@ -50,17 +62,28 @@ METHODS = {
     "tree": [
         LABELS,
         FEATURES,
-        "Start at `tree`. A node asks about the feature at place `column`, by its `kind`: whether "
-        "it is `<=` or `>` the first of `values`, `in` them, or `known`, which is not a gap. A "
-        "number's gap answers no. Go on to `yes` or `no`, until a node has an `action`.",
+        f"Start at `tree`. {TREE}",
         ACTIONS,
+    ],
+    "stages": [
+        "Each of `schema.stages` has an action's column and one of `rules`, whose arrays have the "
+        "prefix stage_1/, stage_2/, ... A row's stage is the first of `schema.features`, from 1. "
+        "Without that column, it is the stage after the last one whose action the row holds, or "
+        "else the final one. Apply that stage's rule, by its own kind."
     ],
 }
 
 
+def method(details: Mapping) -> list[str]:
+    """The arithmetic of a policy, from its manifest's `details`."""
+    parts = details, *details["architecture"].get("rules", ())
+    steps = [step for part in parts for step in METHODS[part["architecture"]["kind"]]]
+    return [*dict.fromkeys(steps), *[ALLOWED] * any(part["allowed"] for part in parts)]
+
+
 def script() -> str:
     """`predict.py`: the package's own modules, one after another. It holds no user's text."""
-    pieces = spreadsheets, labels, checks.is_many, codings, arithmetic, trees, standalone
+    pieces = spreadsheets, labels, moments, checks.is_many, codings, arithmetic, trees, standalone
     parts = [*map(inspect.getsource, pieces)]
     usage, _, parts[-1] = parts[-1].partition('"""\n')
     return OWN_IMPORT.sub("", "\n\n".join([f'{usage}"""\n\nfrom typing import TypeGuard', *parts]))

@@ -1,19 +1,21 @@
 """The `policy/` folder: plain arrays, the architecture and labels as JSON, and a script."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxoffpac import checks, folders, manifests, npz
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.log import Schema
 from jaxoffpac.logs.policies import deployment
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.policy import Architecture, Policy, TablePolicy
+from jaxoffpac.logs.policies.portable.arithmetic import of_stage
+from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
+from jaxoffpac.logs.restriction import Restriction
 from jaxoffpac.logs.table_files import write_table
 
 FOLDER = "policy"
@@ -43,11 +45,9 @@ def _write(policy: Policy, folder: Path, readable: Path) -> None:
 
 
 def _details(policy: Policy) -> dict[str, object]:
-    architecture = policy.parameters()[0]
     return {
-        "method": deployment.METHODS[architecture["kind"]],
-        "architecture": architecture,
-        "schema": dataclasses.asdict(policy.schema),
+        "method": deployment.method(details := policy.details()),
+        **details,
         "max_share": dict(policy.max_share),
         "learned_from": policy.learned_from,
     }
@@ -59,16 +59,27 @@ def load_policy(folder: str | Path) -> Policy:
     folder = folder / FOLDER if (folder / FOLDER / manifests.MANIFEST).exists() else folder
     manifest = manifests.read_manifest(folder, "policy")
     try:
-        saved, architecture = manifest["schema"], manifest["architecture"]
-        states, actions, *categories = map(
-            Labels.from_json, (saved["states"], saved["actions"], *saved.get("categories", ()))
-        )
-        schema = Schema(states, actions, tuple(saved["features"]), tuple(categories))
-        policy = KINDS[architecture["kind"]](schema, architecture, npz.read_arrays(folder / ARRAYS))
+        policy = _restored(manifest, npz.read_arrays(folder / ARRAYS))
         budget, origin = dict(manifest.get("max_share", {})), str(manifest.get("learned_from", ""))
         return dataclasses.replace(policy, max_share=budget, learned_from=origin)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"The policy in {folder} is damaged: {error}") from error
+
+
+def _restored(details: Mapping, arrays: dict[str, np.ndarray]) -> Policy:
+    """The inverse of `Policy.details`."""
+    schema, architecture = Schema.from_json(details["schema"]), details["architecture"]
+    policy, allowed = (
+        KINDS[architecture["kind"]](schema, architecture, arrays),
+        details.get("allowed"),
+    )
+    return dataclasses.replace(policy, restriction=allowed and Restriction.from_json(allowed))
+
+
+def _staged(schema: Schema, architecture: Architecture, arrays: dict[str, np.ndarray]) -> Policy:
+    saved = architecture.get("rules", ())
+    rules = (_restored(each, of_stage(arrays, number)) for number, each in enumerate(saved))
+    return StagedPolicy(schema, tuple(rules), tuple(architecture.get("headers", ())))
 
 
 def _table(schema: Schema, _: Architecture, arrays: dict[str, np.ndarray]) -> Policy:
@@ -80,4 +91,5 @@ KINDS: dict[str, Callable[[Schema, Architecture, dict[str, np.ndarray]], Policy]
     "table": _table,
     "mlp": NetworkPolicy.restore,
     "tree": TreePolicy.restore,
+    "stages": _staged,
 }

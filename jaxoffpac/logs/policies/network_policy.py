@@ -85,10 +85,10 @@ class NetworkPolicy(Policy):
             for name, leaf in traverse_util.flatten_dict(params, sep="/").items()
         }
 
-    def probs(self, states: States) -> np.ndarray:
+    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
         if not self.schema.actions.texts:
             raise InputError("This policy's actions are continuous: use act, not probabilities.")
-        return softmax(self._outputs(states))
+        return softmax(self._outputs(states), allowed)
 
     def quantities(self, states: States) -> np.ndarray:
         """(N, d): the continuous actions."""
@@ -120,12 +120,14 @@ class NetworkPolicy(Policy):
     def _box(self) -> Gaussian | None:
         return head if isinstance(head := self.network.head, Gaussian) else None
 
-    def _predictions(self, states: States, rows: np.ndarray) -> "pd.DataFrame":
+    def _outputs_frame(
+        self, states: States, allowed: np.ndarray | None, rows: np.ndarray
+    ) -> "pd.DataFrame":
         """With continuous actions, `row` and a column per dimension."""
         import pandas as pd
 
         if self.schema.actions.texts:
-            return super()._predictions(states, rows)
+            return super()._outputs_frame(states, allowed, rows)
         frame = pd.DataFrame(self.quantities(states), columns=pd.Index(self.schema.actions.columns))
         frame.insert(0, "row", rows)
         return frame
@@ -153,7 +155,7 @@ class NetworkPolicy(Policy):
         if not names:
             single = np.ndim(observation) == (len(self.schema.states.columns) > 1)
             return States(self.schema.states.find([observation] if single else observation)), single
-        plain = not any(coding.flagged or coding.categories for coding in self.codings)
+        plain = not (self.schema.dates or any(c.flagged or c.categories for c in self.codings))
         array = np.asarray(observation, None if plain else object)
         if array.ndim not in (1, 2) or array.shape[-1] not in (
             len(names),

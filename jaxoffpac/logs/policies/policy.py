@@ -13,11 +13,12 @@ from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.log import Schema, States, Storage
-from jaxoffpac.logs.policies.portable.arithmetic import chosen
+from jaxoffpac.logs.policies.portable.arithmetic import chosen, within
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.layout import Tabular
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_PAIRS, MAX_STATES
 from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.logs.restriction import Restriction
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,6 +43,7 @@ class Architecture(TypedDict):
     tree: NotRequired[dict]
     headers: NotRequired[list[str]]
     storage: NotRequired[list[Storage]]
+    rules: NotRequired[list[dict]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,14 +55,24 @@ class Policy(abc.ABC):
     """The budget that its probabilities were made to keep."""
     learned_from: str = dataclasses.field(default="", kw_only=True, repr=False)
     """What it keeps of its log: see `provenance`."""
+    restriction: Restriction | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    """The actions that it may take in a row."""
 
     @abc.abstractmethod
-    def probs(self, states: States) -> np.ndarray:
-        """(N, A), for states coded by `schema`; code -1 is a state that it lacks."""
+    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
+        """(N, A), on the `allowed` actions. `schema` codes the states; -1 is one that it lacks."""
 
     @abc.abstractmethod
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
         """What is saved: the architecture as JSON, and plain arrays."""
+
+    def details(self) -> dict[str, Any]:
+        """What a manifest needs to rebuild it."""
+        return {
+            "architecture": self.parameters()[0],
+            "schema": dataclasses.asdict(self.schema),
+            "allowed": self.restriction and self.restriction.to_json(),
+        }
 
     def texts(self) -> dict[str, str]:
         """The policy in other languages, by the name of their file."""
@@ -82,8 +94,10 @@ class Policy(abc.ABC):
 
         A state is a label, a tuple with one for each column, or a dict.
         """
-        states, single = self._states(state)
-        probs, actions = self.probs(states), (text for (text,) in self.schema.actions.texts)
+        (probs, single), actions = (
+            self._probs(state),
+            (text for (text,) in self.schema.actions.texts),
+        )
         return dict(zip(actions, probs[0].tolist() if single else probs.T, strict=True))
 
     def act(self, state: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
@@ -92,8 +106,8 @@ class Policy(abc.ABC):
         Under a budget and without `rng`, the states that could go either way take turns, or are
         drawn if they are few.
         """
-        states, single = self._states(state)
-        actions = chosen(self.probs(states), self.schema.actions, self.max_share, rng)
+        probs, single = self._probs(state)
+        actions = chosen(probs, self.schema.actions, self.max_share, rng)
         return actions[0] if single else actions
 
     def predict(self, table: Tabular | Table) -> "pd.DataFrame":
@@ -109,26 +123,62 @@ class Policy(abc.ABC):
                 f"{table.rows:,} rows by {len(self.schema.actions):,} actions is past the limit "
                 f"of {MAX_PREDICTIONS:,} probabilities. Split the table."
             )
-        states = self._states_in(table)
-        frame = self._predictions(states, table.positions)
-        frame.attrs["unseen_rows"] = int(self._unfamiliar(states).sum())
-        return frame
+        return self._predictions(table)
 
-    def _named_states(self, given: Any) -> tuple[States, bool] | None:
-        """The states in a data frame or in one named row, and whether it was a single row."""
+    def probs_in(self, table: Table) -> np.ndarray:
+        """(N, A), for a table's rows."""
+        return self.probs(*self._read(table))
+
+    def _probs(self, given: Observations) -> tuple[np.ndarray, bool]:
+        """(N, A), and whether `given` is a single row."""
+        if self.restriction is None:
+            states, single = self._states(given)
+            return self.probs(states), single
+        table, single = self._table(given)
+        return self.probs_in(table), single
+
+    def _read(self, table: Table) -> tuple[States, np.ndarray | None]:
+        """The rows' states, and the actions that are allowed in them."""
+        if self.restriction is None:
+            return self._states_in(table), None
+        table = self.restriction.completed(table)
+        return self._states_in(table), self.restriction.in_table(table)
+
+    def _named_rows(self, given: Any) -> tuple[Table, bool] | None:
+        """A data frame or one named row as a table, and whether it was a single row."""
         import pandas as pd
 
         if hasattr(given, "columns"):
-            return self._states_in(Table(given)), False
+            return Table(given), False
         # A pandas series is a row if it names a column, and otherwise an array.
         names = {*self.schema.features, *self.schema.states.columns}
         if isinstance(given, Mapping) or (hasattr(given, "keys") and names & set(given.keys())):
-            return self._states_in(Table(pd.DataFrame([dict(given)]))), True
+            return Table(pd.DataFrame([dict(given) or {"": None}])), True
         return None
 
-    @abc.abstractmethod
+    def _named_states(self, given: Any) -> tuple[States, bool] | None:
+        found = self._named_rows(given)
+        return found and (self._states_in(found[0]), found[1])
+
+    def _table(self, given: Any) -> tuple[Table, bool]:
+        """The same for any rows. Unnamed cells are in the order of the schema's columns."""
+        import pandas as pd
+
+        names = self.schema.features or self.schema.states.columns
+        if found := self._named_rows(
+            given if names or hasattr(given, "keys") or hasattr(given, "columns") else {}
+        ):
+            return found
+        cells = np.array(given, None if hasattr(given, "__array__") else object, ndmin=1)
+        if cells.shape[cells.ndim - 1 :] != (len(names),) and not cells.ndim == 1 == len(names):
+            raise InputError(f"Expected a row or a list of rows, each of: {', '.join(names)}.")
+        frame = pd.DataFrame(cells.reshape(-1, len(names)), columns=pd.Index(names))
+        return Table(frame.infer_objects()), cells.shape == (len(names),)
+
     def _states(self, given: Observations, /) -> tuple[States, bool]:
         """The states in `given`, and whether it is a single one."""
+        table, single = self._table(given)
+        return self._states_in(table), single
 
     def _states_in(self, table: Table) -> States:
         return columns.states_in(table, self.schema)
@@ -136,11 +186,20 @@ class Policy(abc.ABC):
     def _unfamiliar(self, states: States) -> np.ndarray:
         return states.discrete() < 0
 
-    def _predictions(self, states: States, rows: np.ndarray) -> "pd.DataFrame":
-        return self._long_frame({"row": rows.repeat(len(self.schema.actions))}, self.probs(states))
+    def _predictions(self, table: Table) -> "pd.DataFrame":
+        states, allowed = self._read(table)
+        frame = self._outputs_frame(states, allowed, table.positions)
+        frame.attrs["unseen_rows"] = int(self._unfamiliar(states).sum())
+        return frame
+
+    def _outputs_frame(
+        self, states: States, allowed: np.ndarray | None, rows: np.ndarray
+    ) -> "pd.DataFrame":
+        keys = {"row": rows.repeat(len(self.schema.actions))}
+        return self._long_frame(keys, self.probs(states, allowed))
 
     def _long_frame(
-        self, keys: "dict[str, np.ndarray | pd.Categorical]", probs: np.ndarray
+        self, keys: "Mapping[str, np.ndarray | pd.Categorical]", probs: np.ndarray
     ) -> "pd.DataFrame":
         import pandas as pd
 
@@ -199,8 +258,8 @@ class TablePolicy(Policy):
             )
         return cls(Schema(state_labels, action_labels), probs / totals[:, None], np.zeros(shape[1]))
 
-    def probs(self, states: States) -> np.ndarray:
-        return np.vstack([self.table, self.unseen])[states.discrete()]
+    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
+        return within(np.vstack([self.table, self.unseen])[states.discrete()], allowed)
 
     def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
         return {"kind": "table"}, {"table": self.table, "unseen": self.unseen}

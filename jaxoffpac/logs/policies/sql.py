@@ -12,8 +12,9 @@ from datetime import datetime
 
 import numpy as np
 
-from jaxoffpac.logs.labels import GAP_WORDS, MOMENT, WHOLE, Labels, narrowed
+from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, MOMENT, WHOLE, Labels, narrowed
 from jaxoffpac.logs.log import Schema, Storage
+from jaxoffpac.logs.moments import TIME_OF_DAY, iso_text
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 from jaxoffpac.logs.policies.wording import numeral
 from jaxoffpac.spreadsheets import NUMBER
@@ -44,9 +45,12 @@ def case_expression(
                 return actions[tree.action]
             case Split():
                 inner, question = indent + INDENT, tree.question
-                labels = schema.categories_of(schema.features[question.column])
-                column = headers[question.column], storage[question.column]
-                condition = _condition(question, *column, labels, inner + INDENT)
+                name, header = schema.features[question.column], headers[question.column]
+                if form := schema.date_form(name):
+                    condition = _about_dates(question, header, form)
+                else:
+                    stored, labels = storage[question.column], schema.categories_of(name)
+                    condition = _condition(question, header, stored, labels, inner + INDENT)
                 yes, no = (expression(each, inner) for each in (tree.yes, tree.no))
                 lines = "CASE", f"WHEN {condition}", f"THEN {yes}", f"ELSE {no}"
                 return f"\n{inner}".join(lines) + f"\n{indent}END"
@@ -55,12 +59,19 @@ def case_expression(
     return found if any(tree.questions()) else f"CASE WHEN 1 = 1 THEN {found} END"
 
 
+def next_decision(rules: Sequence[str], actions: Sequence[str]) -> str:
+    """Of the stages' expressions, that after the last of the earlier `actions` that a row holds."""
+    gaps, lines = _listed(["", *MISSING_WORDS]), []
+    for action, rule in zip(actions[::-1], rules[:0:-1], strict=True):
+        lines += [f"WHEN LOWER({_as_text(action)}) NOT IN {gaps}", f"THEN {rule}"]
+    return "\n".join(["CASE", *lines, f"ELSE {rules[0]}", "END"]) if lines else rules[0]
+
+
 def _condition(
     question: Question, header: str, storage: Storage, labels: Labels | None, indent: str
 ) -> str:
     """NULL makes it false or NULL, so a gap takes the ELSE branch."""
-    column = '"' + header.replace('"', '""') + '"'
-    text = f"TRIM(CAST({column} AS TEXT), '{BLANKS}')"
+    column, text = _quoted(header), _as_text(header)
     if labels is not None:
         spellings = (each for code in question.values for each in _spellings(labels, int(code)))
         return f"COALESCE({text}, '') IN {_listed(spellings)}"
@@ -81,13 +92,34 @@ def _condition(
         each if "e" in each or "." not in each else f"{each}e0"
         for each in map(numeral, question.values)
     ]
-    forms = {"<=": "<= {}", ">": "> {}", "in": "IN ({})", "known": "IS NOT NULL"}
-    test = forms[question.kind].format(", ".join(values))
+    test = _test(question, values)
     if storage == "text":
         return f"{number} {test}"
     # DuckDB and PostgreSQL take NaN to be above every number.
-    admits_nan = storage == "real" and question.kind in (">", "known")
+    admits_nan = storage == "real" and question.kind in (">", ">=", "known")
     return f"{column} {test}" + f" AND {column} < {ABOVE_ANY_NUMBER}" * admits_nan
+
+
+def _about_dates(question: Question, header: str, form: str) -> str:
+    """ISO text sorts as its moments do, and every database writes its own types so."""
+    text, size = f"REPLACE({_as_text(header)}, 'T', ' ')", len(iso_text(0, form))
+    padding = ":00" if form == TIME_OF_DAY else " 00:00:00"
+    moment = f"SUBSTR({text} || '{padding}', 1, {size})"
+    test = _test(question, [_literal(iso_text(value, form)) for value in question.values])
+    return f"SUBSTR({text}, 1, 1) BETWEEN '0' AND '9' AND {moment} {test}"
+
+
+def _test(question: Question, values: Sequence[str]) -> str:
+    forms = {"in": "IN ({})", "known": "IS NOT NULL"}
+    return forms.get(question.kind, f"{question.kind} {{}}").format(", ".join(values))
+
+
+def _quoted(header: str) -> str:
+    return '"' + header.replace('"', '""') + '"'
+
+
+def _as_text(header: str) -> str:
+    return f"TRIM(CAST({_quoted(header)} AS TEXT), '{BLANKS}')"
 
 
 def _spellings(labels: Labels, code: int) -> Iterator[str]:

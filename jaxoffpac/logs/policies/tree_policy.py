@@ -6,10 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from jaxoffpac.errors import InputError
 from jaxoffpac.logs.codings import UNSEEN
 from jaxoffpac.logs.log import Schema, States, Storage
-from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
+from jaxoffpac.logs.policies.policy import Architecture, Policy
 from jaxoffpac.logs.policies.portable.trees import Tree, tree_from_json
 from jaxoffpac.logs.policies.sql import case_expression
 from jaxoffpac.logs.policies.wording import in_words
@@ -53,7 +52,8 @@ class TreePolicy(Policy):
     def needed(self) -> tuple[str, ...]:
         return tuple(self.schema.features[place] for place in self._asked)
 
-    def probs(self, states: States) -> np.ndarray:
+    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
+        """The tree itself asks what is allowed."""
         assert states.features is not None
         actions = self.tree.actions(states.features)
         return 1.0 * (actions[:, None] == np.arange(len(self.schema.actions)))
@@ -64,7 +64,7 @@ class TreePolicy(Policy):
 
     def _states_in(self, table: Table) -> States:
         features = np.full((table.rows, len(self.schema.features)), np.nan)
-        features[:, self._asked] = read_features(table, self.needed, self.schema.categories)
+        features[:, self._asked] = read_features(table, self.schema, self.needed)
         return States(None, features)
 
     def _unfamiliar(self, states: States) -> np.ndarray:
@@ -72,16 +72,3 @@ class TreePolicy(Policy):
         labelled = {labels.columns[0] for labels in self.schema.categories}
         places = [place for place in self._asked if self.schema.features[place] in labelled]
         return (states.features[:, places] == UNSEEN).any(1)
-
-    def _states(self, given: Observations) -> tuple[States, bool]:
-        import pandas as pd
-
-        if found := self._named_states(given):
-            return found
-        if not (names := self.schema.features):
-            return States(None, np.empty((1, 0))), True
-        cells = np.array(given, None if hasattr(given, "__array__") else object, ndmin=1)
-        if cells.shape[cells.ndim - 1 :] != (len(names),) and not cells.ndim == 1 == len(names):
-            raise InputError(f"Expected a row or a list of rows, each of: {', '.join(names)}.")
-        frame = pd.DataFrame(cells.reshape(-1, len(names)), columns=pd.Index(names))
-        return self._states_in(Table(frame.infer_objects())), cells.shape == (len(names),)

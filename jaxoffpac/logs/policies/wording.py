@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 
 from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.moments import readable
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 
 INDENT = "    "
+VERBS = {"<=": "is at most", ">": "is above", "<": "is below", ">=": "is at least"}
+VERBS |= {"in": "is", "known": "has a value"}
+DATE_VERBS = {"<=": "is no later than", ">": "is after"}
 
 
 def in_words(tree: Tree, schema: Schema) -> str:
@@ -42,10 +46,12 @@ def _condition(question: Question, schema: Schema) -> str:
     shown = name if name.isprintable() else repr(name)
     if labels := schema.categories_of(name):
         values = [_quoted(labels.name(int(code))) for code in question.values]
+    elif form := schema.date_form(name):
+        values = [readable(value, form) for value in question.values]
     else:
         values = [numeral(value) for value in question.values]
     listed = " or ".join(filter(None, [", ".join(values[:-1]), *values[-1:]]))
-    verbs = {"<=": "is at most", ">": "is above", "in": "is", "known": "has a value"}
+    verbs = VERBS | (DATE_VERBS if schema.date_form(name) else {})
     return f"{shown} {verbs[question.kind]} {listed}".rstrip()
 
 
@@ -57,3 +63,7 @@ def numeral(value: float) -> str:
 def _quoted(label: str) -> str:
     """On one line, and never to be taken for the words around it."""
     return repr(label) if label else "empty"
+
+
+def stage_title(schema: Schema, number: int) -> str:
+    return f"Stage {number + 1}, {schema.stages[number].action}"

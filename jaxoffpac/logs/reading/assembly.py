@@ -10,6 +10,7 @@ import numpy as np
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
 from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
+from jaxoffpac.logs.reading.allowed import restricted
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_PAIRS
@@ -25,7 +26,9 @@ def read_log(source: object, **layout: Any) -> Log:
         source: A CSV, TSV, Excel, Parquet or HDF5 file; a pandas, Polars or Arrow table; a dict of
             arrays in the D4RL layout; or a Minari dataset, its folder or its local id.
         layout: Column names and options, as the command line's flags: `state=["age", "school"]`,
-            `reward="wage"`, `fill_reward=0`. `starts` and `allowed` also take data frames.
+            `reward="wage"`, `fill_reward=0`. `starts` and `allowed` also take data frames, and
+            `allowed` a function from the rows to a frame of booleans with a column for each action.
+            `stages` takes a dict from each action's column to the columns that precede it.
     """
     wanted = Layout.of(layout)
     try:
@@ -34,9 +37,11 @@ def read_log(source: object, **layout: Any) -> Log:
         raise InputError(f"The arrays hold text that is not valid Unicode: {error}.") from error
     table = Table(source, **wanted.of_table()).filled()
     if wanted.stages:
-        return read_trial(table, wanted, [*table.notes, *notes])
-    roles, episodes = _divide(table, find_roles(table, wanted))
-    return _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
+        log = read_trial(table, wanted, [*table.notes, *notes])
+    else:
+        roles, episodes = _divide(table, find_roles(table, wanted))
+        log = _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
+    return restricted(log, table, wanted)
 
 
 def as_log(source: object) -> Log:
@@ -59,13 +64,13 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
     decisions = table.take(decided)
     action_labels, actions = columns.read_actions(decisions, roles)
     logged = columns.read_states(table, roles, episodes.terminated)
-    schema = Schema(logged.labels, action_labels, roles.features, logged.categories)
+    schema = dataclasses.replace(logged.schema, actions=action_labels)
     if np.prod(schema.shape) > MAX_PAIRS:
         raise InputError(
-            f"{len(logged.labels):,} states by {len(action_labels):,} actions is past the limit of "
+            f"{len(schema.states):,} states by {len(action_labels):,} actions is past the limit of "
             f"{MAX_PAIRS:,} pairs. Is one of the columns an identifier?"
         )
-    rewards, missing = outcomes.read_rewards(
+    rewards, missing, filled = outcomes.read_rewards(
         decisions, roles, episodes.terminated[decided], assumptions
     )
     for part, names, values in (
@@ -78,11 +83,13 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
     ahead, has_next, in_next_row, warnings = _next_states(table, roles, episodes, logged)
     censored = decided & ~episodes.terminated & ~has_next
     numbers = np.arange(table.rows) if roles.independent and not roles.episode else episodes.numbers
-    weights = outcomes.read_weights(decisions, roles, numbers[decided], assumptions)
+    weights = outcomes.read_weights(decisions, roles, numbers[decided])
     # Among transitions in any order, one without a next state tells of no one who left.
     usable = decided & ~(censored & roles.independent)
     dropped = int(decided.sum() - usable.sum())
+    counts = {"filled": filled, "weightless_rows": 0}
     if weights is not None:
+        counts["weightless_rows"] = int(np.sum(weights == 0))
         usable[decided] &= weights > 0
     if not (usable & ~censored).any():
         raise InputError(f"No row of {table.name} has a next state or ends its episode.")
@@ -90,6 +97,9 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
         oddities.refuse_absurd(table, roles.next_features, ahead.features)
     warnings += _label_warnings(table, decisions, roles, schema)
     warnings += doubts.unused_columns(table, roles, episodes)
+    warnings += doubts.unused_weights(table, roles.weight, [*roles.used(), *roles.ignore])
+    warnings += doubts.unmarked_leavers(table, roles, episodes, rewards)
+    warnings += doubts.repeated_outcomes(decisions, roles, numbers[decided], rewards, missing)
     if decided.all():
         warnings += doubts.repeated_ends(table, roles, episodes, rewards, logged.now.features)
     assumptions += oddities.empty_states(table, roles)
@@ -98,7 +108,7 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
     starts = _starts(roles, schema, states if episodes.unbroken else None, assumptions)
     numbers = renumbered(numbers[usable])
     count, terminated = int(episodes.last.sum()), int(episodes.terminated.sum())
-    log = Log(
+    return Log(
         episodes=numbers,
         states=states,
         actions=actions[kept],
@@ -115,6 +125,9 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
             "episodes": count,
             "terminated": terminated,
             "truncated": max(count - terminated, 0),
+            "endings": episodes.endings,
+            "given_starts": roles.starts is not None or bool(roles.start_states),
+            **counts,
             "assumptions": assumptions,
             "warnings": warnings,
         },
@@ -129,15 +142,6 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
         missing=marks(missing[kept]),
         censored=marks(censored[usable]),
         minimise=bool(roles.minimise),
-    )
-    if (allowed := columns.read_allowed(roles, schema)) is None:
-        return log
-    now, after, first = (
-        each and dataclasses.replace(each, masks=each.codes)
-        for each in (log.states, log.next_states, log.fixed_starts)
-    )
-    return dataclasses.replace(
-        log, allowed=allowed, states=now, next_states=after, fixed_starts=first
     )
 
 

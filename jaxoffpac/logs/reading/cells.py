@@ -151,6 +151,9 @@ class Typed:
         return Written(distinct.cast(TEXT).fill_null(""), coded.indices.to_numpy())
 
     def readings(self) -> Readings:
+        if pa.types.is_duration(self.array.type):
+            days = self.array.to_numpy() / np.timedelta64(1, "D")
+            return Readings(days, days)
         if pa.types.is_temporal(self.array.type) or not pa.types.is_primitive(self.array.type):
             return self.written().readings()
         values = self.array.cast(pa.float64(), safe=False).to_numpy()
@@ -198,6 +201,8 @@ class Sheet(NamedTuple):
     """What may have gone wrong, should a column be missing."""
     semicolons: bool = False
     """Whether they separate the cells, as they do where the comma is the decimal mark."""
+    labels: pd.Index | None = None
+    """A data frame's index, if it tells the rows apart."""
 
 
 def as_text(cell: object) -> str:

@@ -1,5 +1,6 @@
 """The states, actions and masks in a table's columns."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import GAP_WORDS, Label, Labels, combined
 from jaxoffpac.logs.log import Schema, States
-from jaxoffpac.logs.reading.features import find_categories, read_features
+from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_STATES
 from jaxoffpac.logs.reading.roles import Roles
@@ -20,8 +21,8 @@ ACTION_HINT = " Is it an identifier? If it is a quantity, add --continuous-actio
 
 
 class LoggedStates(NamedTuple):
-    labels: Labels
-    categories: tuple[Labels, ...]
+    schema: Schema
+    """Without actions."""
     now: States
     ahead: States | None
     """None unless the next states have columns."""
@@ -46,13 +47,14 @@ def read_states(table: Table, roles: Roles, terminated: np.ndarray) -> LoggedSta
         known = ~_all_gaps(table, roles.next_features)
     elif has_next and roles.features and not _all_gaps(table, roles.features).any():
         known &= ~_all_gaps(table, roles.next_features)
-    categories = find_categories(table, roles.features, roles.next_features, known & ~terminated)
+    schema = find_features(table, roles.features, roles.next_features, known & ~terminated)
     if roles.features:
-        features = read_features(table, roles.features, categories)
+        features = read_features(table, schema)
         if has_next:
-            next_features = read_features(table, roles.features, categories, roles.next_features)
+            next_features = read_features(table, schema, columns=roles.next_features)
     ahead = States(next_codes, next_features) if has_next else None
-    return LoggedStates(labels, categories, States(codes, features), ahead, known)
+    schema = dataclasses.replace(schema, states=labels)
+    return LoggedStates(schema, States(codes, features), ahead, known)
 
 
 def read_actions(table: Table, roles: Roles) -> tuple[Labels, np.ndarray]:
@@ -99,7 +101,7 @@ def states_in(table: Table, schema: Schema) -> States:
     """The states of another table with the log's columns; code -1 where the log lacks one."""
     return States(
         look_up(table, schema.states, "state") if schema.states.texts else None,
-        read_features(table, schema.features, schema.categories) if schema.features else None,
+        read_features(table, schema) if schema.features else None,
     )
 
 
@@ -123,38 +125,19 @@ def read_starts(layout: Layout, schema: Schema) -> States | None:
     return States(codes)
 
 
-def read_allowed(layout: Layout, schema: Schema) -> np.ndarray | None:
-    """(S, A), from the user's table of the permitted pairs, if any."""
-    if layout.allowed is None:
-        return None
-    if 0 in schema.shape:
-        raise InputError("--allowed needs discrete states and actions.")
-    table = Table(layout.allowed, **layout.of_side_tables()).filled()
-    states = look_up(table, schema.states, "state")
-    actions = look_up(table, schema.actions, "action")
-    if (states < 0).all():
-        raise InputError(f"No state of {table.name} is in the log.")
-    refuse_misspellings(table, schema)
-    allowed = np.ones(schema.shape, bool)
-    allowed[states[states >= 0]] = False
-    logged = (states >= 0) & (actions >= 0)
-    allowed[states[logged], actions[logged]] = True
-    if (stuck := ~allowed.any(1)).any():
-        state = schema.states.name(int(stuck.argmax()))
-        raise InputError(f"In state '{state}', {table.name} permits none of the log's actions.")
-    return allowed
-
-
 def refuse_misspellings(table: Table, schema: Schema) -> None:
     """Refuse a state or action that the log has only in another spelling, such as another case."""
     for labels, default in (schema.states, "state"), (schema.actions, "action"):
-        columns = named(table, labels, default)
-        codes, texts = table.labels(columns, empty_is_label=True)
-        for code in np.flatnonzero(labels.find(texts) < 0):
-            if (similar := labels.similar(texts[code])) is not None:
-                place = [a == b for a, b in zip(texts[code], similar, strict=True)].index(False)
-                complaint = f", but the log has '{similar[place]}'. Spell it as the log does."
-                raise table.fault(columns[place], int(np.argmax(codes == code)), complaint)
+        refuse_misspelt(table, labels, named(table, labels, default))
+
+
+def refuse_misspelt(table: Table, labels: Labels, columns: Sequence[str]) -> None:
+    codes, texts = table.labels(columns, empty_is_label=True)
+    for code in np.flatnonzero(labels.find(texts) < 0):
+        if (similar := labels.similar(texts[code])) is not None:
+            place = [a == b for a, b in zip(texts[code], similar, strict=True)].index(False)
+            complaint = f", but the log has '{similar[place]}'. Spell it as the log does."
+            raise table.fault(columns[place], int(np.argmax(codes == code)), complaint)
 
 
 def _all_gaps(table: Table, columns: Sequence[str]) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Signs in the columns that were not used, or in the flags, that the episodes were misread."""
+"""Signs in the columns that were not used, or in the flags, that the log was misread."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -30,6 +30,15 @@ CLOCK = re.compile(
     "t|(time|timestamp|date|datetime|period|round|turn|stage|visit|wave|day|week|month|year)"
     "(id|idx|index|no|nr|num|number)?"
 )
+LEAVING = re.compile(
+    "(is|has|was)?(dropout|droppedout|dropped|cens|censor|censored|censoring|withdrew|withdrawn|"
+    "withdrawal|attrition|attrited|ltfu|lost|losttofollowup|left|leaver|discontinued)s?"
+    "(flag|early|study|ind)?"
+)
+SAMPLING_WEIGHT = re.compile(
+    "((sample|sampling|samp|survey|svy|design|final|post?strat(ification)?|p|f)(weight|wgt|wght|wt)"
+    "s?)|weights"
+)
 CYCLES = {"day": (7, 28, 29, 30, 31, 365, 366), "week": (52, 53), "month": (12,)}
 MIN_REPEATED_ENDS = 5
 MIN_TREND_ROWS = 15
@@ -50,6 +59,64 @@ def unused_columns(table: Table, roles: Roles, episodes: Episodes) -> Iterator[s
                 f"read (rows like that: {rows.sum():,}). {found[1]} If it means something else, "
                 f"add --ignore {column}."
             )
+
+
+def unused_weights(table: Table, weight: str | None, used: Sequence[str]) -> Iterator[str]:
+    """A warning for each unused column that is named like sampling weights, and varies."""
+    for column in () if weight else dict.fromkeys(table.unused(used)):
+        if SAMPLING_WEIGHT.fullmatch(folded(column)):
+            values = table.rough_numbers(column)
+            if np.fmax.reduce(values) > np.fmin.reduce(values) >= 0:
+                yield (
+                    f"Column '{column}' looks like sampling weights, but was not used, so the "
+                    f"figures are the sample's and not the population's. Add --weight {column}, "
+                    f"or else --ignore {column}."
+                )
+
+
+def unmarked_leavers(
+    table: Table, roles: Roles, episodes: Episodes, rewards: np.ndarray
+) -> Iterator[str]:
+    """A warning for each unused flag that marks people who left, and were read as finishing.
+
+    Its name says so, or it marks just the episodes that stop short of the only outcome.
+    """
+    if episodes.presumed is None or not episodes.presumed.any() or episodes.last.all():
+        return
+    numbers, lengths = episodes.numbers, np.bincount(episodes.numbers)
+    presumed, short = np.bincount(numbers, episodes.presumed) > 0, lengths < lengths.max()
+    earning = np.bincount(numbers[~episodes.closing], rewards != 0, len(lengths)) > 0
+    lacks_outcome = short.any() and not earning[short].any() and earning[~short].all()
+    for column in dict.fromkeys(table.unused([*roles.used(), *roles.ignore])):
+        is_named = LEAVING.fullmatch(folded(column))
+        if not (is_named or lacks_outcome) or (flags := _marks(table, column)) is None:
+            continue
+        marked = np.bincount(numbers, flags & episodes.last) > 0
+        if (left := marked & presumed).any() and (is_named or (marked == short).all()):
+            yield (
+                f"{table.where(column, int((left[numbers] & episodes.last).argmax()))}, which "
+                f"seems to mark someone who left. Such episodes ({left.sum():,}) were read as "
+                f"finished, with nothing more to earn. If they were cut short, add --truncated "
+                f"{column}. If leaving does end their rewards, add --ignore {column}."
+            )
+
+
+def repeated_outcomes(
+    table: Table, roles: Roles, numbers: np.ndarray, rewards: np.ndarray, missing: np.ndarray
+) -> Iterator[str]:
+    """A warning if rewards differ between episodes, and never within one."""
+    inside = (np.diff(numbers) == 0) & ~missing[1:] & ~missing[:-1]
+    repeats = rewards[1:][inside]
+    if (repeats != rewards[:-1][inside]).any() or len(np.unique(repeats)) < 2:
+        return
+    shown = inside & (rewards[1:] != 0)
+    if len(np.unique(numbers[1:][shown])) >= MIN_REPEATED_ENDS:
+        yield (
+            f"{table.where(roles.reward, int(shown.argmax()) + 1)}, as does the row before it, and "
+            "no episode's reward ever changes. Rewards are added up, so a final outcome that is "
+            "repeated on each row counts once for each. Keep it on the last row, with 0 on the "
+            "others."
+        )
 
 
 def repeated_ends(

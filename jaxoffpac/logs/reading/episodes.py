@@ -27,6 +27,10 @@ class Episodes(NamedTuple):
     unbroken: bool
     """Whether the log is one trajectory that no flag ends."""
     assumptions: list[str]
+    presumed: np.ndarray | None = None
+    """The last rows that were taken as terminated, though no flag or argument says so."""
+    endings: str = ""
+    """The assumption about how episodes end that bears most on their returns."""
 
 
 def find_episodes(table: Table, roles: Roles) -> Episodes:
@@ -46,6 +50,9 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
     ordered = table.take(rows)
     last = (np.diff(names[rows], append=-1) != 0) | _before(_first_rows(ordered, roles))
     terminated, truncated, assumptions = _end_flags(ordered, roles)
+    endings = assumptions[-1] if assumptions and roles.done and not roles.truncated else ""
+    if roles.episode and not roles.independent:
+        terminated, truncated = (_on_last_rows(each, last) for each in (terminated, truncated))
 
     closing = _closing_rows(ordered, roles, last, terminated | truncated)
     closed = _before(closing) & ~last & ~closing
@@ -60,20 +67,24 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
     numbers = renumbered(np.cumsum(last, dtype=np.int32) - last)
 
     unbroken = bool(numbers[-1] == 0 and not flagged.any() and roles.last_row != "terminated")
+    presumed = np.zeros(table.rows, bool)
     if unbroken:
-        assumptions.append(
+        endings = (
             "No episode ends in this log, so it was taken as one trajectory that never terminates. "
             "If each row is a decision of its own, add --one-step; if a column names the "
             "episodes, give it with --episode."
         )
+        assumptions.append(endings)
     elif (unflagged := last & ~flagged).any():
         ending = roles.last_row or ("truncated" if roles.terminated or roles.done else "terminated")
         other = "truncated" if ending == "terminated" else "terminated"
         terminated |= unflagged & (ending == "terminated")
-        assumptions.append(
+        presumed = unflagged & (ending == "terminated" and not roles.last_row)
+        endings = (
             f"Episodes without an end flag ({unflagged.sum():,}) were taken as {ending} at their "
             f"last row. --last-row {other} changes that."
         )
+        assumptions.append(endings)
 
     kept = slice(None)
     if closing.any():
@@ -82,14 +93,14 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
         stateless = np.logical_and.reduce([ordered.among(n) for n in roles.state + roles.features])
         needless = closing & (terminated | stateless | ~_after(closed))
         moved = closed & _before(needless)
-        last, terminated, truncated = (
-            f | (moved & _before(f)) for f in (last, terminated, truncated)
+        last, terminated, truncated, presumed = (
+            f | (moved & _before(f)) for f in (last, terminated, truncated, presumed)
         )
         kept = ~needless
     rows = rows[kept]
     times, units = (None if values is None else values[rows] for values in (times, units))
     marks = numbers[kept], last[kept], terminated[kept], truncated[kept], closing[kept]
-    return Episodes(rows, *marks, times, units, unbroken, assumptions)
+    return Episodes(rows, *marks, times, units, unbroken, assumptions, presumed[kept], endings)
 
 
 def _groups(table: Table, columns: list[str]) -> np.ndarray:
@@ -100,6 +111,12 @@ def _groups(table: Table, columns: list[str]) -> np.ndarray:
 
 def _flags(table: Table, column: str | None) -> np.ndarray:
     return table.flags(column) if column else np.zeros(table.rows, bool)
+
+
+def _on_last_rows(flags: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """A column that is the same on all of each episode's rows says how the episode ends."""
+    is_per_episode = (flags == _before(flags))[~last].all() and not flags.all()
+    return flags & last if is_per_episode else flags
 
 
 def _before(marked: np.ndarray) -> np.ndarray:

@@ -19,9 +19,12 @@ def from_pandas(frame: pd.DataFrame) -> Sheet:
     """The frame's columns, and those levels of its index that have names."""
     limits.check_rows(len(frame), "the table")
     levels = [name for name in frame.index.names if name is not None and name not in frame]
+    # With a name, pandas could not tell the index from the column that it becomes.
+    index = frame.index.set_names([None] * frame.index.nlevels) if frame.index.is_unique else None
     frame = frame.reset_index(levels) if levels else frame.copy(deep=not COPIES_ON_WRITE)
     frame.index = pd.RangeIndex(len(frame))
-    return _with_vectors_spread([_from_series(str(name), series) for name, series in frame.items()])
+    columns = [_from_series(str(name), series) for name, series in frame.items()]
+    return _with_vectors_spread(columns)._replace(labels=index)
 
 
 def from_arrow(table: pa.Table) -> Sheet:

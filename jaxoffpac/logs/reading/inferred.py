@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from jaxoffpac.logs import moments
 from jaxoffpac.logs.labels import GAP_WORDS
 from jaxoffpac.logs.log import Storage
 from jaxoffpac.logs.reading import numerals
@@ -30,6 +31,15 @@ def series(cells: Written, numbers: np.ndarray | None, is_quantity: bool) -> pd.
         return texts.mask(cells.among(()))
     exact = cells.exact()
     return pd.Series(numbers if exact is None else exact.ticks)
+
+
+def days(cells: Cells, form: str) -> np.ndarray:
+    if isinstance(cells, Typed) and pa.types.is_timestamp(cells.array.type):
+        seconds = cells.array.to_numpy().astype("datetime64[s]")
+        return (seconds - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+    written = cells.written()
+    found = [moments.in_days(text, form) for text in written.texts.to_pylist()]
+    return np.array(found)[written.codes]
 
 
 def storage(cells: Cells, source_has_types: bool) -> Storage:

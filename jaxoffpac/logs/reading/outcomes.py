@@ -16,8 +16,8 @@ IF_BLANK = (
 
 def read_rewards(
     table: Table, layout: Layout, final: np.ndarray, assumptions: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rewards in the user's sign, and which are missing and so hold a placeholder.
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """The rewards in the user's sign, which hold a placeholder, and a note on any filling.
 
     Args:
         final: The rows that terminate an episode.
@@ -32,10 +32,12 @@ def read_rewards(
         raise table.fault(column, 0, ", and no other row has a reward.")
     oddities.refuse_absurd(table, [column], rewards)
     if not missing.any():
-        return rewards, missing
+        return rewards, missing, ""
     if fill is not None:
-        assumptions.append(f"Missing rewards ({missing.sum():,}) were filled with {fill:g}.")
-        return np.where(missing, fill, rewards), np.zeros_like(missing)
+        assumptions.append(
+            note := f"Missing rewards ({missing.sum():,}) were filled with {fill:g}."
+        )
+        return np.where(missing, fill, rewards), np.zeros_like(missing), note
     # An observed value, so that the rewards keep their range and their distinct values.
     placeholder = np.quantile(rewards[~missing], 0.5, method="lower")
     if not final.all() and missing[~final].all():
@@ -44,12 +46,10 @@ def read_rewards(
             "final outcome, with no reward before it."
         )
         rewards, missing = np.where(final, rewards, 0), missing & final
-    return np.where(missing, placeholder, rewards), missing
+    return np.where(missing, placeholder, rewards), missing, ""
 
 
-def read_weights(
-    table: Table, layout: Layout, episodes: np.ndarray, assumptions: list[str]
-) -> np.ndarray | None:
+def read_weights(table: Table, layout: Layout, episodes: np.ndarray) -> np.ndarray | None:
     """Each row's sampling weight as written, which must be its whole episode's."""
     if not (column := layout.weight):
         return None
@@ -68,6 +68,4 @@ def read_weights(
             f", but the episode's row before it holds '{table.cell(column, row)}'. A sampling "
             "weight must be the same on all of an episode's rows.",
         )
-    if zeros := int(np.sum(weights == 0)):
-        assumptions.append(f"Rows with a weight of 0 ({zeros:,}) were left out.")
     return weights

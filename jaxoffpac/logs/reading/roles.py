@@ -114,6 +114,7 @@ def find_roles(table: Table, layout: Layout) -> Roles:
         if role == "state" and not layout.state:
             hint += " Give measurements with --features; a --one-step log needs neither."
         table.require(used, hint)
+    _refuse_outcomes_as_state(table, roles)
     return roles
 
 
@@ -154,6 +155,19 @@ def restarts(table: Table, column: str) -> np.ndarray | None:
     anew = steps == steps[0]
     counts = steps[0] in (0, 1) and (anew[1:] | (np.diff(steps) == 1)).all()
     return anew if counts and anew[1:].any() and not anew.all() else None
+
+
+def _refuse_outcomes_as_state(table: Table, roles: Roles) -> None:
+    later = {table.place(name): "the action" for name in roles.action}
+    later[table.place(roles.reward)] = "the reward"
+    for role in "state", "features":
+        for name in getattr(roles, role):
+            if what := later.get(table.place(name)):
+                raise InputError(
+                    f"Column '{name}' is {what}, so it cannot also be in --{role}, which must be "
+                    "known before the decision. Leave it out. For an earlier step's value, add a "
+                    "column that holds it."
+                )
 
 
 def _with_states(find: _Finder, roles: Roles) -> Roles:

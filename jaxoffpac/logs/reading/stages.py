@@ -5,17 +5,24 @@ earlier actions. So it is Markov by construction.
 """
 
 import dataclasses
+import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import MISSING_WORDS, Labels
-from jaxoffpac.logs.log import STAGE, Log, Schema, Stage, States, marks, normalised_weights
-from jaxoffpac.logs.reading import oddities, outcomes
-from jaxoffpac.logs.reading.features import find_categories, read_features
+from jaxoffpac.logs.log import Log, Schema, Stage, States, marks, normalised_weights
+from jaxoffpac.logs.reading import doubts, oddities, outcomes
+from jaxoffpac.logs.reading.answers import column_named
+from jaxoffpac.logs.reading.columns import read_labels
+from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, check_rows
 from jaxoffpac.logs.reading.table import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 NO_DECISION = "none"
 """The action of a person who went on in the trial, and has no action at some stage."""
@@ -29,10 +36,11 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
     names, stages = _histories(table, layout)
     check_rows(table.rows * len(stages), f"the stages of {table.name}")
     source, people = table, np.arange(table.rows)
-    weights = outcomes.read_weights(table, layout, people, assumptions)
+    weights = outcomes.read_weights(table, layout, people)
     if weights is not None:
         table, weights = table.take(weights > 0), weights[weights > 0]
-    rewards, missing = outcomes.read_rewards(table, layout, np.ones(table.rows, bool), assumptions)
+    final = np.ones(table.rows, bool)
+    rewards, missing, filled = outcomes.read_rewards(table, layout, final, assumptions)
     blank = np.column_stack([table.among(stage.action, MISSING_WORDS) for stage in stages])
     if blank[:, 0].any():
         raise table.fault(stages[0].action, int(blank[:, 0].argmax()), "; expected an action.")
@@ -42,11 +50,13 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
 
     decided = [stage.action for stage in stages]
     measured = [name for name in names[1:] if name not in decided]
-    found = find_categories(table, measured, (), present[:, 0])
-    values = read_features(table, measured, found)
+    found = find_features(table, measured)
+    values = read_features(table, found)
     oddities.refuse_absurd(table, measured, values)
-    wide = dict(zip(measured, values.T, strict=True)) | dict(zip(decided, taken.T, strict=True))
-    labels = {each.columns[0]: each for each in found} | dict.fromkeys(decided[:-1], actions)
+    wide = dict(zip(measured, values.T, strict=True))
+    labels = {each.columns[0]: each for each in found.categories}
+    for name in decided[:-1]:
+        labels[name], wide[name] = read_labels(table, [name], MAX_ACTIONS, empty_is_label=True)
 
     person, stage = np.nonzero(present)
     features, categories = np.full((len(person), len(names)), np.nan), []
@@ -60,9 +70,7 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
         features[:, place] = cells if name in labels else np.where(known, cells, np.nan)
 
     terminated, last = stage == len(stages) - 1, np.diff(person, append=-1) != 0
-    states, chosen = States(None, features, stage.astype(np.int32)), taken[person, stage]
-    offered = np.zeros((len(stages), len(actions)), bool)
-    offered[stage, chosen] = True
+    states = States(None, features)
     owner = layout.unit or layout.episode
     units = table.groups([owner]) if owner else None
     if owner and units is not None:
@@ -70,29 +78,40 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
     used = {"unit": [owner], "features": measured, "action": decided}
     used |= {"reward": [layout.reward], "weight": [layout.weight]}
     used = {role: tuple(each) for role, each in used.items() if each and all(each)}
+    named = [name for each in used.values() for name in each]
+    warnings = [
+        text for each in (actions, *found.categories) for text in oddities.similar_labels(each)
+    ]
+    warnings += doubts.unused_weights(table, layout.weight, [*named, *layout.ignore])
+    assumptions += [
+        f"Where someone went on without a '{name}' ({count:,}), the action is '{NO_DECISION}'."
+        for name, count in zip(decided, (blank & present).sum(0), strict=True)
+        if count
+    ]
     rows, episodes = table.positions[person], person.astype(np.int32)
     return Log(
         episodes=episodes,
         states=states,
-        actions=chosen,
+        actions=taken[person, stage],
         rewards=np.where(terminated, (-rewards if layout.minimise else rewards)[person], 0.0),
         next_states=states[np.arange(len(person)) + ~last],
         terminated=terminated,
         fixed_starts=None,
-        schema=Schema(Labels((), ()), actions, names, tuple(categories), stages),
-        allowed=offered,
+        schema=Schema(Labels((), ()), actions, names, tuple(categories), stages, found.dates),
         reading={
             "columns": used,
-            "ignored_columns": table.unused([name for each in used.values() for name in each]),
+            "ignored_columns": table.unused(named),
             "rows": source.rows,
             "dropped_rows": 0,
             "episodes": table.rows,
             "terminated": int(terminated.sum()),
             "truncated": table.rows - int(terminated.sum()),
+            "endings": "",
+            "given_starts": False,
+            "filled": filled,
+            "weightless_rows": source.rows - table.rows,
             "assumptions": assumptions,
-            "warnings": [
-                text for each in (actions, *found) for text in oddities.similar_labels(each)
-            ],
+            "warnings": warnings,
         },
         rows=rows,
         next_rows=np.where(last, np.int32(-1), rows),
@@ -105,6 +124,17 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
     )
 
 
+def rows_at_stage(people: "pd.DataFrame", log: Log, number: int) -> "pd.DataFrame":
+    """The source's rows as a function sees them at a stage: with its number, and nothing later."""
+    schema, rows = log.schema, people.copy()
+    later = schema.features[schema.stages[number].history :]
+    for name in *later, schema.stages[-1].action, *log.reading["columns"]["reward"]:
+        name = column_named(rows, name)
+        rows[name] = rows[name].where(np.zeros(len(rows), bool))
+    rows[schema.features[0]] = number + 1
+    return rows
+
+
 def _histories(table: Table, layout: Layout) -> tuple[tuple[str, ...], tuple[Stage, ...]]:
     """The features in the order in which they become known, and the stages."""
     defaults = {field.name: field.default for field in dataclasses.fields(Layout)}
@@ -114,7 +144,7 @@ def _histories(table: Table, layout: Layout) -> tuple[tuple[str, ...], tuple[Sta
                 f"--stages reads one row a person, with labels as actions, so "
                 f"--{name.replace('_', '-')} does not apply. Leave one of them out."
             )
-    names, stages = [STAGE, *layout.features], []
+    names, stages = [_free_name(table), *layout.features], []
     for action, *known in layout.stages:
         names += known
         stages.append(Stage(action, len(names)))
@@ -126,8 +156,6 @@ def _histories(table: Table, layout: Layout) -> tuple[tuple[str, ...], tuple[Sta
     table.require(layout.ignore)
     places = [table.place(name) for name in (*names[1:], layout.reward)]
     for name, place in zip(names[1:], places, strict=False):
-        if name == STAGE:
-            raise InputError(f"--stages needs the name '{STAGE}' for itself. Rename that column.")
         if place == places[-1]:
             raise InputError(f"Column '{name}' is the reward, so it cannot be among --stages.")
         if places.count(place) > 1:
@@ -136,6 +164,12 @@ def _histories(table: Table, layout: Layout) -> tuple[tuple[str, ...], tuple[Sta
                 "later stages see all earlier columns and actions."
             )
     return tuple(names[:-1]), tuple(stages)
+
+
+def _free_name(table: Table) -> str:
+    """For the stage's number. A trial may well have a column `stage` of its own, for a disease."""
+    names = itertools.chain(["stage"], (f"decision{n or ''}" for n in itertools.count()))
+    return next(name for name in names if name not in table)
 
 
 def _actions(

@@ -249,12 +249,19 @@ class Table:
             raise self.fault(column, int(wrong.argmax()), complaint)
         return moments._replace(ticks=moments.ticks[written.codes])
 
+    def days(self, column: str, form: str) -> np.ndarray:
+        """Dates or times in `form`, as `moments` counts them. NaN for a gap or any other cell."""
+        from jaxoffpac.logs.reading import inferred
+
+        return inferred.days(self._cells(column), form)
+
     def frame(self) -> "pd.DataFrame":
         """All the columns under their own names, with the types that pandas would give them."""
         import pandas as pd
 
         columns = {place: self._series(place) for place in range(len(self.columns))}
-        return pd.DataFrame(columns).set_axis(self.columns, axis=1)
+        frame, index = pd.DataFrame(columns).set_axis(self.columns, axis=1), self._sheet.labels
+        return frame if index is None else frame.set_axis(index[self.positions])
 
     def _series(self, place: int) -> "pd.Series":
         from jaxoffpac.logs.reading import inferred

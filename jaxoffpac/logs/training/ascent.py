@@ -18,6 +18,8 @@ from jaxoffpac.models.networks import apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 
 BATCH_SIZE = 256
+# A barred action's logit. With -inf, its gradient would be NaN.
+BARRED = -1e9
 
 
 class Scored(NamedTuple):
@@ -26,6 +28,7 @@ class Scored(NamedTuple):
     inputs: np.ndarray
     gains: np.ndarray
     """(N, A): Gamma, in units of the weight on the policy's entropy."""
+    allowed: np.ndarray
     shares: np.ndarray
     """(N,): each row's weight, of mean 1."""
     folds: np.ndarray
@@ -33,9 +36,9 @@ class Scored(NamedTuple):
     """The rows before the padding."""
 
 
-def objective(logits: Array, gains: ArrayLike) -> Array:
+def objective(logits: Array, gains: ArrayLike, allowed: ArrayLike = True) -> Array:
     """Each row's worth. The entropy makes the best logits the gains' conditional means."""
-    log_probs = jax.nn.log_softmax(logits)
+    log_probs = jax.nn.log_softmax(jnp.where(allowed, logits, BARRED))
     return jnp.sum(jnp.exp(log_probs) * (gains - log_probs), -1)
 
 
@@ -58,7 +61,9 @@ def ascend(
         first, *later = (layer["kernel"] for layer in (*hidden_layers(params), params))
         # A lasso on each input's whole row of weights drops the useless ones.
         size = jnp.sqrt(jnp.sum(first**2, 1) + 1e-8).sum() + sum(jnp.sum(w**2) for w in later) / 2
-        return penalty * size - jnp.mean(shares * objective(logits, rows.gains[batch]))
+        return penalty * size - jnp.mean(
+            shares * objective(logits, rows.gains[batch], rows.allowed[batch])
+        )
 
     def run(left_out: Array, penalty: Array) -> optax.Params:
         def step(number: Array, carry: tuple) -> tuple:

@@ -64,9 +64,10 @@ class Budget:
     def is_possible(self, log: Log) -> bool:
         if self._limits.sum() < 1 - 1e-9:
             return False
-        if log.allowed is None:
+        if log.allowed is None or log.states.masks is None:
             return True
-        logits, weights = np.where(log.allowed, 0, -np.inf), log.counts().sum(1)
+        logits = np.where(log.allowed, 0, -np.inf)
+        weights = np.bincount(log.states.masks, log.masses, len(logits))
         shares = np.average(self.probs(logits, weights), 0, weights)
         return bool((shares <= self._limits + SLACK).all())
 

@@ -31,7 +31,7 @@ def learn_within_budget(
     whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, budget: Budget
 ) -> Learned:
     """The prices are set on the states of the `whole` log, whose outcomes they do not see."""
-    networks = whole.allowed is None and bool(whole.schema.features)
+    networks = bool(whole.schema.features)
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
     choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
@@ -60,9 +60,10 @@ def learn_within_budget(
 def _network_spender(whole: Log, view: View, network: ObservedPolicy) -> Spender:
     params = jax.device_get(network.initial)
     logits = mlp_outputs(params, network.scaling(view.inputs(whole.states)))
+    logits = np.where(whole.allowed_at(whole.states), logits, -np.inf)
 
     def spent(budget: Budget) -> Policy:
-        priced = params | {"bias": params["bias"] - budget.prices(logits)}
+        priced = params | {"bias": params["bias"] - budget.prices(logits, whole.masses)}
         return view.policy(network.replace(initial=priced), whole)
 
     return spent
@@ -70,9 +71,10 @@ def _network_spender(whole: Log, view: View, network: ObservedPolicy) -> Spender
 
 def _table_spender(whole: Log, logits: np.ndarray) -> Spender:
     def spent(budget: Budget) -> Policy:
-        prices = budget.prices(logits[:-1], whole.counts().sum(1))
+        prices = budget.prices(logits[:-1], _sizes(whole))
         table, unseen = special.softmax(logits[:-1] - prices, 1), budget.probs(logits[-1:])[0]
-        return TablePolicy(Schema(whole.schema.states, whole.schema.actions), table, unseen)
+        schema = Schema(whole.schema.states, whole.schema.actions)
+        return TablePolicy(schema, table, unseen, restriction=next(iter(whole.restrictions), None))
 
     return spent
 
@@ -83,9 +85,14 @@ def _table_fit(
     states, worth = log.states.discrete(), np.zeros(len(log))
     for fold in np.unique(scores.folds):
         held, logits = scores.folds == fold, _table_logits(log, scores, settings, kind, fold)
-        probs = budget.probs(logits[:-1], log.counts().sum(1))
+        probs = budget.probs(logits[:-1], _sizes(log))
         worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
-    return classes.Fit(kind, worth)
+    return classes.Fit(kind, scores.shares * worth)
+
+
+def _sizes(log: Log) -> np.ndarray:
+    """(S,): how much of the population is in each state."""
+    return np.bincount(log.states.discrete(), log.masses, len(log.schema.states))
 
 
 def _table_logits(

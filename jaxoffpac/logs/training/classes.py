@@ -28,6 +28,7 @@ LINEAR_PENALTIES, NETWORK_PENALTIES = (1.5, 0.4), (0.7, 0.2)
 # A richer class must be ahead by so many standard errors. A constant policy has several rivals,
 # any of which may be lucky.
 MARGIN, CONSTANT_MARGIN = 1.0, 1.7
+SETTINGS = "min_count", "caution", "kl_penalty", "estimator", "hidden", "steps", "actor_step"
 
 
 class Fit(NamedTuple):
@@ -83,17 +84,17 @@ def network_fits(
     They are judged within any `budget`, and returned without its prices.
     """
     inputs, penalty = scaling(inputs).astype(np.float32), settings.kl_penalty or 0.0
-    gains = scores.gains + penalty * scores.log_behaviour
-    gains -= gains.mean(1, keepdims=True)
-    entropy = max(SMOOTHING * (gains - bool(budget) * gains.mean(0)).std(), penalty) or 1.0
-    sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
-    size, head = len(inputs), Categorical(gains.shape[1])
-
-    everyone = np.zeros(size, int)
-    means = [scores._replace(gains=gains).means(everyone, 1, fold)[0] for fold in range(FOLDS + 1)]
+    scores = scores._replace(gains=scores.gains + penalty * scores.log_behaviour)
+    gains, allowed = scores.leads(), scores.allowed
+    means = np.array([scores.overall(fold) for fold in range(FOLDS + 1)])
     # A budget needs the rows in order of an action's lead, which a saturated softmax cannot learn.
     # So the ascent leaves out the actions' overall leads.
-    overall = np.array(means) * bool(budget)
+    overall, is_choice = means * bool(budget), allowed & (allowed.sum(1, keepdims=True) > 1)
+    leads = np.where(is_choice, gains - overall[-1], 0)
+    spread = float(leads[is_choice].std()) if is_choice.any() else 0.0
+    entropy = max(SMOOTHING * spread, penalty) or 1.0
+    sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
+    size, head = len(inputs), Categorical(gains.shape[1])
 
     def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> Fit:
         """From the parameters without each fold, and last those from all rows."""
@@ -102,8 +103,10 @@ def network_fits(
         worth = np.zeros(size)
         for fold in np.unique(scores.folds):
             held = scores.folds == fold
-            logits = mlp_outputs(runs[fold], inputs[held])
-            probs = budget.probs(logits) if budget else special.softmax(logits, 1)
+            logits = np.where(allowed[held], mlp_outputs(runs[fold], inputs[held]), -np.inf)
+            probs = (
+                budget.probs(logits, scores.shares[held]) if budget else special.softmax(logits, 1)
+            )
             worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
         if not np.isfinite(worth).all():
             raise InputError("Training diverged. Lower --actor-step.")
@@ -118,9 +121,9 @@ def network_fits(
     def padded(array: np.ndarray) -> np.ndarray:
         return np.resize(array, (round_up(size), *array.shape[1:]))
 
-    leads = (gains - overall[-1]) / entropy
-    rows = Scored(padded(inputs), padded(leads), padded(scores.shares), padded(scores.folds), size)
-    error = np.std(leads) / (head.outputs * size) ** 0.5
+    parts = inputs, leads / entropy, allowed, scores.shares, scores.folds
+    rows = Scored._make([*map(padded, parts), size])
+    error = spread / entropy / (head.outputs * size) ** 0.5
     classes = [("linear", linear, LINEAR_PENALTIES)]
     if settings.hidden:
         classes.append(

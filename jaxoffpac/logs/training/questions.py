@@ -26,6 +26,7 @@ class Candidates(NamedTuple):
         values = column.values
         if column.labels is None:
             questions, bins = _about_numbers(place, values, most_bins)
+            questions = [each for each in questions if not (column.date_form and each.kind == "in")]
         else:
             questions, bins = _about_categories(place, values.astype(int), gains, most_bins)
         _, examples, bins = np.unique(bins, return_index=True, return_inverse=True)

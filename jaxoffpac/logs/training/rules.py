@@ -1,25 +1,28 @@
 """Learning rules: a tree over the log's own columns, on the doubly robust scores."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.codings import Column
-from jaxoffpac.logs.encoding import feature_columns, state_columns
-from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs import branches
+from jaxoffpac.logs.encoding import rule_columns, schema_of
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.protocol import Choices
-from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.choices import acting
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
+from jaxoffpac.logs.restriction import distinct_masks
 from jaxoffpac.logs.structure import Decisions
-from jaxoffpac.logs.training.gains import Scores, logged_chances
+from jaxoffpac.logs.training.gains import Scores
 from jaxoffpac.logs.training.scored import thinned
 from jaxoffpac.logs.training.settings import Learned, Training
 from jaxoffpac.logs.training.tree_search import Search
 
 # What a question must earn, in standard errors of the scores' total.
 QUESTION_COST = 0.6
+FEW_ACTIONS = 5
 
 
 def learn_rules(
@@ -27,32 +30,62 @@ def learn_rules(
 ) -> Learned:
     """Over several steps, the scores are the advantages of a `full` policy that it simplifies."""
     decisions = thinned(decisions, settings.seed) if decisions.log.schema.features else decisions
-    log, schema = decisions.log, decisions.log.schema
     choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
     choices = acting(full.policy, decisions).choices if full else choices
     learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
-    critics = learner.critics(decisions, choices)
-    scores = Scores.of(decisions, choices, critics, settings)
-    gains = scores.shares[:, None] * (scores.gains - scores.gains.max(1, keepdims=True))
-    noise = scores.shares * critics.noise / logged_chances(decisions, critics)
+    scores = Scores.of(decisions, choices, learner.critics(decisions, choices), settings)
+    policy, kind, used, warnings, _ = learned = rules_for(decisions.log, scores, settings)
+    if full is None:
+        return learned
+    return Learned(policy, kind, full.used | used, (*full.warnings, *warnings), (full.policy,))
+
+
+def rules_for(log: Log, scores: Scores, settings: Training) -> Learned:
+    """Under a restriction, a leaf ranks the actions, and a row gets the first that is allowed.
+
+    The questions that it takes to know which are added to the tree afterwards.
+    """
+    gains, rankings = _ranked(scores) if log.restrictions else (scores.gains, [])
+    gains = scores.shares[:, None] * (gains - gains.max(1, keepdims=True))
+    noise = scores.shares * scores.noise * (scores.allowed.sum(1) > 1)
     # Where nothing is random, rounding must not pass for a reason to ask.
     cost = QUESTION_COST * float(np.linalg.norm(noise)) - 1e-9 * gains.sum()
 
-    columns = feature_columns(schema, log.states)
-    columns += map(_in_order, state_columns(schema, log.states))
+    restriction = next(iter(log.restrictions), None)
+    limiting = restriction.columns(log, log.states) if restriction else []
+    named = {each.name: each for each in (*rule_columns(log.schema, log.states), *limiting)}
+    columns, names = [*named.values()], tuple(named)
     tree = Search(cost, settings.min_count).tree(columns, gains, settings.rules or 0)
-    names, labels = tuple(each.name for each in columns), (each.labels for each in columns)
-    own = Schema(Labels((), ()), schema.actions, names, tuple(filter(None, labels)))
-    policy = TreePolicy(own, tree, names)
+    if restriction:
+        places = [names.index(each.name) for each in limiting]
+        allowed = [branches.renumbered(each, places) for each in restriction.trees]
+        tree = branches.first_allowed(tree, rankings, allowed)
+    policy = TreePolicy(schema_of(columns, log.schema.actions), tree, names)
     if source := log.source:
-        asked = {names[question.column] for question in tree.questions()}
-        storage = tuple(source.storage(name) if name in asked else "text" for name in names)
-        policy = TreePolicy(own, tree, tuple(map(source.header, names)), storage)
+        asked = {name for name in policy.needed if name in source}
+        policy = dataclasses.replace(
+            policy,
+            headers=tuple(source.header(name) if name in source else name for name in names),
+            storage=tuple(source.storage(name) if name in asked else "text" for name in names),
+            restriction=restriction if restriction and restriction.flagged else None,
+        )
     used = settings.only("rules", "min_count", "caution", "estimator")
-    warnings = _twins(policy, log.source.columns if log.source else names)
-    if full is None:
-        return Learned(policy, "rules", used, warnings)
-    return Learned(policy, "rules", full.used | used, (*full.warnings, *warnings), (full.policy,))
+    return Learned(policy, "rules", used, _twins(policy, source.columns if source else names))
+
+
+def _ranked(scores: Scores) -> tuple[np.ndarray, list[list[int]]]:
+    """(N, R): the gains under each ranking that acts differently; and those rankings.
+
+    Each starts with one action, or with two if those are few, and goes on from the best overall.
+    """
+    masks, places = distinct_masks(scores.allowed)
+    overall = np.argsort(-scores.overall(), kind="stable").tolist()
+    overall = [action for action in overall if masks[:, action].any()]
+    found = {}
+    for first in itertools.permutations(overall, 2 if 1 < len(overall) <= FEW_ACTIONS else 1):
+        ranking = np.array([*dict.fromkeys([*first, *overall])])
+        found.setdefault(tuple(ranking[masks[:, ranking].argmax(1)]), ranking.tolist())
+    return np.take_along_axis(scores.gains, np.array([*found]).T[places], 1), [*found.values()]
 
 
 def _twins(policy: TreePolicy, columns: Sequence[str]) -> tuple[str, ...]:
@@ -64,11 +97,3 @@ def _twins(policy: TreePolicy, columns: Sequence[str]) -> tuple[str, ...]:
         for other in columns
         if other != header and other.lower() == header.lower()
     )
-
-
-def _in_order(column: Column) -> Column:
-    """Labels that are all numbers, as numbers, so that a rule can name a range of them."""
-    labels = column.labels or ()
-    spelled = column._replace(values=np.arange(len(labels))).numbers()
-    is_ordered = len(np.unique(spelled)) == len(labels) > 2 and np.isfinite(spelled).all()
-    return Column(column.name, column.numbers()) if is_ordered else column

@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 import numpy as np
-from scipy import special
 
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
 from jaxoffpac.logs.learners.protocol import Choices, Critics
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
+from jaxoffpac.logs.policies.portable.arithmetic import softmax
 from jaxoffpac.logs.structure import FEW_STEPS, Decisions
 from jaxoffpac.logs.training import classes
 from jaxoffpac.logs.training.gains import Scores
@@ -33,7 +33,7 @@ def learn_from_scores(
     progress: bool,
 ) -> Learned:
     """Fit the critics to the logging policy, and then to each better one in turn."""
-    networks = whole.allowed is None and bool(whole.schema.features)
+    networks = bool(whole.schema.features)
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
     choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
@@ -56,7 +56,8 @@ def learn_from_scores(
     for _ in range(min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0):
         if network := fit.network:
             inputs = network.scaling(view.inputs(decisions.places))
-            table = special.softmax(mlp_outputs(jax.device_get(network.initial), inputs), 1)
+            logits = mlp_outputs(jax.device_get(network.initial), inputs)
+            table = softmax(logits, log.allowed_at(decisions.places))
             index = np.arange(len(table))
         else:
             table = classes.greedy_table(
@@ -66,10 +67,8 @@ def learn_from_scores(
         own = 1 if decisions.short else 1 - BEHAVIOUR_SHARE
         fit, scores, critics = improved(Choices(own * table, index))
 
-    used = ascent.only("min_count", "caution", "kl_penalty", "estimator")
     if fit.network:
-        used |= ascent.only("hidden", "steps", "actor_step")
-        return Learned(view.policy(fit.network, log), fit.kind, used)
+        return Learned(view.policy(fit.network, log), fit.kind, ascent.only(*classes.SETTINGS))
     # A table's own training sees each pair's worth as the mean reward of a one-step log.
     pairs, values = log.pairs, np.broadcast_to(_values(log, scores, fit), log.schema.shape)
     noise = (
@@ -78,7 +77,8 @@ def learn_from_scores(
     )
     rewards = values.ravel()[pairs] + noise * (fit.kind == "table")
     ended = np.ones(len(log), bool)
-    log = dataclasses.replace(log, rewards=rewards, terminated=ended, propensities=None)
+    accounted = dict.fromkeys(("propensities", "sampling_weights", "missing", "censored"))
+    log = dataclasses.replace(log, rewards=rewards, terminated=ended, **accounted)
     return learn_table(whole, log, decisions.gamma, settings, progress)._replace(kind=fit.kind)
 
 

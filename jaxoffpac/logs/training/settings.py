@@ -55,7 +55,8 @@ class Training:
     ratio and its gradient. The report's estimate is doubly robust in each case."""
     cross_fit: bool | None = None
     """Train on every unit, and estimate the value from five more trainings that each leave a fifth
-    out. Default: on for up to 50,000 --one-step rows with discrete actions and no --holdout."""
+    out. Default: on for up to 50,000 decisions among labels, with --one-step or --stages, and no
+    --holdout."""
     rules: int | None = None
     """Learn a tree that asks at most so many questions of a row, and write it in words and SQL."""
 
@@ -98,7 +99,8 @@ class Training:
 
     def for_log(self, log: Log) -> Self:
         """With the way to test the policy settled."""
-        suits = log.one_step and len(log) <= MOST_ROWS_CROSS_FITTED and log.units.max() >= FOLDS
+        suits = len(log) <= MOST_ROWS_CROSS_FITTED and log.units.max() >= FOLDS
+        suits = suits and (log.one_step or log.schema.stages)
         suits = suits and log.schema.actions.texts and not (self.holdout or self.all_data)
         settled = self.completed(cross_fit=bool(suits))
         return settled if settled.cross_fit else settled.completed(holdout=HOLDOUT)

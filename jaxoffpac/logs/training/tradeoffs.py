@@ -31,18 +31,16 @@ def simplification(rules: Appraisal, trial: Trial) -> Section:
     paired = full.value.minus(rules.value)._replace(mean=lead)
     cost = paired.interval(trial.design.decisions.log.units, (min(both), max(both)))
     trusted = full.report.trusted and rules.report.trusted
-    summary = (
-        f"The full policy's value minus that of its simplified rules is {cost.in_words(scale)}."
-    )
+    summary = f"The full policy's lead over its simplified rules is {cost.in_words(scale)}."
     if not trusted:
         summary += " That is not to be trusted, since one of the two estimates is not."
     elif cost.low <= rules.report.rounding:
         summary += " So the rules are not shown to cost anything."
-    rows = [
-        ("Full policy", full.report.value.in_words(scale)),
-        ("Rules", rules.report.value.in_words(scale)),
-    ]
-    entry = {"full_value": full.report.value._asdict(), "cost": cost._asdict(), "trusted": trusted}
+    own, simple = (each.report.in_user_sign().value for each in (full, rules))
+    assert own
+    assert simple
+    rows = [("Full policy", own.in_words(scale)), ("Rules", simple.in_words(scale))]
+    entry = {"full_value": own._asdict(), "cost": cost._asdict(), "trusted": trusted}
     blocks = [Grid(rows, ("", "Value (95% interval)"))]
     return Section("The cost of simple rules", summary, blocks, {"simplification": entry})
 
@@ -52,7 +50,7 @@ def spending(budget: Budget, learned: Learned, everyone: Decisions, trial: Trial
 
     def shares(policy: Policy) -> np.ndarray:
         choices = acting(policy, everyone).choices
-        return choices.table[choices.index[: len(everyone)]].mean(0)
+        return np.average(choices.table[choices.index[: len(everyone)]], 0, everyone.log.masses)
 
     used, blocks, entries = shares(learned.policy), [], {}
     for code, cap in budget.caps.items():

@@ -91,6 +91,10 @@ class Trial:
         learner, decisions = adapted(self._baseline.learner), self.design.decisions
         return appraise(self.whole, decisions, choices, learner, baseline=self._baseline)
 
+    @property
+    def learner(self) -> Learner:
+        return self._baseline.learner
+
     def alternative(self, place: int) -> Appraisal:
         return self.appraisal(lambda learned: learned.alternatives[place])
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from jaxoffpac.logs.codings import Coding, Column, encoded
-from jaxoffpac.logs.encoding import feature_columns, state_columns
+from jaxoffpac.logs.encoding import feature_columns, schema_of, state_columns
 from jaxoffpac.logs.labels import Labels
 from jaxoffpac.logs.learners.empirical import normalised
 from jaxoffpac.logs.log import Log, Schema, States
@@ -46,9 +46,9 @@ class View:
         """The network on the log's own columns, or as a table if they are all discrete."""
         schema = self.schema
         columns = _columns(schema, log.states[np.arange(1)])
-        names, labels = tuple(each.name for each in columns), (each.labels for each in columns)
-        own = Schema(Labels((), ()), schema.actions, names, tuple(filter(None, labels)))
-        policy = NetworkPolicy(own, network, self.codings, len(names) - len(schema.features))
+        own, restriction = schema_of(columns, schema.actions), next(iter(log.restrictions), None)
+        optional = len(columns) - len(schema.features)
+        policy = NetworkPolicy(own, network, self.codings, optional, restriction=restriction)
         if schema.features:
             return policy
         # Combinations of labels that the log lacks get a rule too.

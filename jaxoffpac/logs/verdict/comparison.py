@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.summary import premises
 from jaxoffpac.logs.verdict import findings
 from jaxoffpac.logs.verdict.conditions import MOST_LISTED, listing
 from jaxoffpac.logs.verdict.differences import Difference
@@ -33,7 +34,7 @@ MOST_SHOWN = 15
 FIGURE = re.compile(r"-?\d[\d,.]*")
 OF_EACH = "value", "gain", "trusted", "warnings", "policy_in_words", "diagnostics"
 HEADER = "Policy", "Value (95%)", "Gain (95%)"
-OF_LEADER = "logged", "groups", "sensitivity", "log", "settings"
+OF_LEADER = "logged", "premises", "groups", "sensitivity", "log", "settings"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,7 +47,7 @@ class Comparison:
     joint_gains: dict[str, Interval]
     """Intervals that hold for all policies' gains at once."""
     leader: str
-    """The policy with the highest estimate, among those that are trusted if any is."""
+    """The policy with the best estimate, among those that are trusted if any is."""
 
     @property
     def trusted(self) -> bool:
@@ -152,6 +153,7 @@ class Comparison:
             self.next_step,
             report.policy_in_words,
             self.warnings,
+            premises(report.log),
             f"The leader, {leader}",
         )
         table = Grid(self._rows, HEADER), *(Paragraph(text, True) for text in self.caveats)
@@ -172,6 +174,7 @@ class Comparison:
         lines = [*_aligned([HEADER, *self._rows]), ""]
         lines += [*_aligned([bar[:3] for bar in self._bars()]), ""]
         lines += [self.verdict, self._lead_over_the_log]
+        lines += [f"{title}: {text}" for title, text in premises(report.log)]
         lines += [f"Warning: {text}" for text in self.warnings]
         lines += [f"Caveat: {text}" for text in self.caveats]
         lines += ["", f"Next: {self.next_step}", ""]
@@ -205,7 +208,7 @@ class Comparison:
         if not report.trusted:
             return report.next_step
         if not self._beats_the_log:
-            return "Keep to what was logged: none of these policies is shown to be better than it."
+            return self._advice_without_gain
         unsettled = (each for each in self._leads if not (each.better or each.is_nil))
         close = any(self.policies[each.second].trusted for each in unsettled)
         return report.sensitivity.advice(leader) + close * (
@@ -213,12 +216,24 @@ class Comparison:
         )
 
     @property
+    def _advice_without_gain(self) -> str:
+        """A policy can clearly beat its rivals, and yet not the log, which may mix them."""
+        keep = "Keep to what was logged: none of these policies is shown to be better than it."
+        if not (beaten := [each.second for each in self._leads if each.better]):
+            return keep
+        report, gain = self.policies[self.leader], self.joint_gains[self.leader]
+        prefer = f"Prefer {_named([self.leader])} to {_named(beaten)}."
+        if gain.high < -report.rounding:
+            return f"{prefer} But what was logged is better still, so keep to that if you can."
+        return f"{prefer} Whether it also beats what was logged is not settled."
+
+    @property
     def _in_sample(self) -> list[str]:
         return [name for name in self._ranked if self.policies[name].is_in_sample]
 
     @property
     def _ranked(self) -> list[str]:
-        """The leader, and then the others from the highest estimate down."""
+        """The leader, and then the others from the best estimate down."""
         return sorted(
             self.policies, key=lambda n: (n != self.leader, -self.joint_gains[n].estimate)
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxoffpac.logs.encoding import Column
 from jaxoffpac.logs.labels import NUMBER
+from jaxoffpac.logs.moments import readable
 
 MOST_LISTED = 6
 
@@ -44,10 +45,10 @@ class Between(NamedTuple):
         gaps = np.isnan(values)
         if gaps.all():
             return f"{name} is empty"
-        limits = [f"above {_number(self.low)}"] * (self.low > -np.inf)
-        limits += [f"up to {_number(self.high)}"] * (self.high < np.inf)
+        limits = [f"above {_number(self.low, self.column)}"] * (self.low > -np.inf)
+        limits += [f"up to {_number(self.high, self.column)}"] * (self.high < np.inf)
         if limits and np.nanmin(values) == np.nanmax(values):
-            limits = [_number(np.nanmin(values))]
+            limits = [_number(np.nanmin(values), self.column)]
         return f"{name} is {' and '.join(limits) or 'not empty'}" + " or empty" * bool(gaps.any())
 
     def within(self, earlier: Self) -> Self:
@@ -63,7 +64,7 @@ class Among(NamedTuple):
         return np.isin(self.column.values[rows], self.codes)
 
     def text(self, rows: np.ndarray) -> str:
-        name, values, labels = self.column
+        name, values, labels, _ = self.column
         assert labels is not None
         counts = np.bincount(values[rows].astype(int))
         own = np.flatnonzero(counts)
@@ -94,5 +95,6 @@ def roundest(low: float, high: float) -> float:
     return next((each for each in nearby if low <= each < high), low)
 
 
-def _number(value: float) -> str:
-    return f"{value:z.12g}"
+def _number(value: float, column: Column) -> str:
+    form = math.isfinite(value) and column.date_form
+    return readable(value, form) if form else f"{value:z.12g}"

@@ -1,5 +1,6 @@
 """Who gets what under a policy, and where its gain comes from."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.learners.protocol import Choices, Critics, effective_rows
+from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.policies.wording import INDENT, stage_title
 from jaxoffpac.logs.structure import Decisions, step_numbers
 from jaxoffpac.logs.verdict.changes import Change, largest_changes
-from jaxoffpac.logs.verdict.habits import Habits, habits_of
+from jaxoffpac.logs.verdict.habits import NEARLY_ALL, Habits, habits_of
 from jaxoffpac.logs.verdict.intervals import Estimate, Interval
 from jaxoffpac.logs.verdict.partition import Part, Search
 from jaxoffpac.logs.verdict.scores import has_returns
@@ -53,20 +56,13 @@ def explain(
     surprises: tuple[float, float] = (0, 0),
 ) -> Explanation:
     """Groups that the policy treats alike, divided further where their gain clearly differs."""
-    log = decisions.log
-    habits, search = habits_of(log, choices), Search.of(log)
-    targets, sentence = habits.targets(search.sample), habits.in_one_sentence()
-    parts = search.by_action(targets * (sentence is None))
-    words = sentence or _in_words(habits, parts, targets)
+    log, row_gains = decisions.log, _row_gains(decisions, critics) if critics else None
+    stages = [_of_stage(log, n, choices, row_gains) for n in range(len(log.schema.stages) or 1)]
+    words = "\n".join(text for text, _, _ in stages)
+    groups = [group for _, own, _ in stages for group in own]
+    parts = [part for _, _, own in stages for part in own]
     if critics:
-        parts = search.by_gain(parts, _row_gains(decisions, critics)[search.sample])
-    groups = []
-    for part in parts:
-        size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
-        both = habits.words(policy), habits.logged_words(logged)
-        groups.append(Group(part.name, size, size / len(log), policy, logged, *both))
-    if critics:
-        gains = _gains(decisions, critics, parts, surprises)
+        gains = _gains(decisions, choices, critics, parts, surprises)
         groups = [
             g._replace(gain=a, contribution=b) for g, (a, b) in zip(groups, gains, strict=True)
         ]
@@ -76,12 +72,37 @@ def explain(
     return Explanation(words, groups, changes, parts)
 
 
+def _of_stage(
+    whole: Log, number: int, choices: Choices, row_gains: np.ndarray | None
+) -> tuple[str, list[Group], list[Part]]:
+    """The words, the groups and their rows of the `whole` log. One without stages is one stage."""
+    log, rows = whole.at_stage(number), whole.rows_by_stage()[number]
+    habits, search = habits_of(log, Choices(choices.table, choices.index[rows])), Search.of(log)
+    targets, sentence = habits.targets(search.sample), habits.in_one_sentence()
+    parts = search.by_action(targets * (sentence is None))
+    words = sentence or _in_words(habits, parts, targets)
+    if row_gains is not None:
+        parts = search.by_gain(parts, row_gains[rows][search.sample])
+    groups = []
+    for part in parts:
+        size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
+        both, where = (habits.words(policy), habits.logged_words(logged)), part.name
+        if whole.schema.stages:
+            where = f"{whole.schema.stages[number].action} is decided" + f"; {where}" * bool(
+                part.conditions
+            )
+        groups.append(Group(where, size, size / len(whole), policy, logged, *both))
+    if whole.schema.stages:
+        words = f"{stage_title(whole.schema, number)}:\n{textwrap.indent(words, INDENT)}"
+    return words, groups, [part._replace(rows=rows[part.rows]) for part in parts]
+
+
 def decision_weights(decisions: Decisions) -> np.ndarray:
     """(N,): what each logged decision counts for in the return, where the log has returns."""
     log = decisions.log
     if has_returns(log):
-        return decisions.gamma ** step_numbers(log) / log.num_episodes
-    return np.ones(len(log))
+        return decisions.gamma ** step_numbers(log) * log.masses / log.num_episodes
+    return log.masses
 
 
 def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
@@ -110,14 +131,24 @@ def _row_gains(decisions: Decisions, critics: Critics) -> np.ndarray:
 
 
 def _gains(
-    decisions: Decisions, critics: Critics, parts: list[Part], surprises: tuple[float, float]
+    decisions: Decisions,
+    choices: Choices,
+    critics: Critics,
+    parts: list[Part],
+    surprises: tuple[float, float],
 ) -> Iterator[tuple[Interval | None, float | None]]:
     """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
     log, numbers, counted = decisions.log, _numbered(parts), decision_weights(decisions)
     totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
     shares = counted / np.where(totals > 0, totals, 1)[numbers]
     masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))
+    agrees = np.zeros(len(log), bool)
+    if decisions.num_actions:
+        agrees = choices.table[choices.index[: len(log)], decisions.actions] >= NEARLY_ALL
     for number, (weights, unseen) in enumerate(critics.contrasts(masses)):
+        if agrees[numbers == number].all():
+            yield Interval(0.0, 0.0, 0.0), 0.0 if has_returns(log) else None
+            continue
         own = shares * (numbers == number)
         mean = float(own @ advantages + (weights - own) @ critics.errors)
         influence = own * (advantages - mean) + (weights - own) * critics.noise

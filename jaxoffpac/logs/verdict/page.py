@@ -44,6 +44,7 @@ class Opening(NamedTuple):
     next_step: str
     policy_in_words: str
     warnings: Sequence[str]
+    premises: Sequence[tuple[str, str]]
     policy_title: str = "The policy"
 
     def html(self) -> str:
@@ -54,9 +55,10 @@ class Opening(NamedTuple):
             f"<header><h1>{escape(self.title)}</h1>",
             f'<div class="verdict{" good" * self.is_good}">',
             f"<p><strong>{escape(self.verdict)}</strong></p>{Paragraph(self.figures).html()}</div>",
+            *(f'<p class="note"><b>{escape(a)}:</b> {escape(b)}</p>' for a, b in self.premises),
             f"<p><b>What to do next:</b> {escape(self.next_step)}</p>",
-            policy.html() * bool(words),
             f'<div class="warnings">{warnings}</div>' * bool(warnings),
+            policy.html() * bool(words),
             "</header>",
         )
         return "\n".join(parts)

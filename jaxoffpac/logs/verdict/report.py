@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from jaxoffpac.logs.policies.files import write_policy
 from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.summary import minor_assumptions, premises
 from jaxoffpac.logs.verdict import findings
 from jaxoffpac.logs.verdict.changes import Change
 from jaxoffpac.logs.verdict.conditions import listing
@@ -146,6 +147,7 @@ class Report:
             "trusted": self.trusted,
             "warnings": self.warnings,
             "caveats": [*self.caveats],
+            "premises": dict(premises(self.log)),
             "next_step": self.next_step,
             "policy_in_words": self.policy_in_words,
             "groups": [g._asdict() | {"gain": g.gain and g.gain._asdict()} for g in self.groups],
@@ -162,7 +164,8 @@ class Report:
         title = f"{'Learned' if self.policy else 'Evaluated'} policy"
         gain, reward = "", listing(self.log["columns"].get("reward") or ["return"])
         if self.gain:
-            gain = f"Gain in {reward}: {self.gain.in_words(self.scale)}, with its 95% interval."
+            change = "Gain, as a fall" if self.log["minimise"] else "Gain"
+            gain = f"{change} in {reward}: {self.gain.in_words(self.scale)}, with its 95% interval."
         opening = Opening(
             title,
             self.verdict,
@@ -171,6 +174,7 @@ class Report:
             self.next_step,
             self.policy_in_words,
             self.warnings,
+            premises(self.log),
         )
         sections = [
             findings.returns(self._intervals, self.caveats, self.scale),
@@ -187,7 +191,8 @@ class Report:
     def __repr__(self) -> str:
         width = max(len(estimate) for _, estimate, _ in self._rows())
         lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
-        lines += ["", self.verdict, *(f"Warning: {text}" for text in self.warnings)]
+        lines += ["", self.verdict, *(f"{title}: {text}" for title, text in premises(self.log))]
+        lines += [f"Warning: {text}" for text in self.warnings]
         lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
         lines += [f"Next: {self.next_step}", "", self.policy_in_words, ""]
         lines += findings.group_lines(self.groups, self.scale)
@@ -195,10 +200,8 @@ class Report:
             lines.append(f"Hidden causes: {self.sensitivity.in_words}")
         lines += [f"{each.title}: {each.summary}" for each in self.sections if each.summary]
         lines += [f"{title}: {text}" for title, text in self._checks()]
-        lines += [f"Assumed: {text}" for text in self.log["assumptions"]]
+        lines += [f"Assumed: {text}" for text in minor_assumptions(self.log)]
         lines.append("Assumed: The named columns hold all that swayed both actions and outcomes.")
-        if dropped := self.log["dropped_rows"]:
-            lines.append(f"Rows dropped for lack of a next state: {dropped:,}")
         return "\n".join(lines)
 
     @property

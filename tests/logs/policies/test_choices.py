@@ -51,6 +51,29 @@ def test_the_forms_of_one_rule_agree(frame, log):
         assert value(log, policy) == pytest.approx(expected, abs=0.004)
 
 
+@pytest.mark.parametrize("index", ["shuffled", "filtered", "named", "repeated"])
+def test_answers_are_paired_with_rows_by_the_users_index(frame, log, index):
+    order = np.random.default_rng(0).permutation(len(frame))
+    labels = {"shuffled": order, "filtered": 3 * order, "repeated": order % 7}
+    rows = frame.set_axis(labels.get(index, pd.Index([f"p{n}" for n in order], name="who")))
+    own, advice = jo.read_log(rows, one_step=True, features=["Plan", "age"]), rows.advice
+    policies = [lambda r: pd.Series(r.advice.to_numpy()), lambda r: r.advice.sort_values()]
+    if index != "repeated":
+        policies += [lambda r: advice.loc[r.index], lambda _: advice.sort_index(), advice[::-1]]
+    for policy in policies:
+        assert value(own, policy) == pytest.approx(value(log, policy_column="advice"))
+
+
+def test_an_answer_for_the_whole_table_follows_its_rows_into_episodes(frame):
+    rows = frame.assign(episode=frame.index % 400)
+    log = jo.read_log(rows, state="Plan")
+    expected = value(log, policy_column="advice", gamma=1)
+    for policy in lambda _: rows.advice, lambda _: rows.advice.to_numpy(), lambda r: [*r.advice]:
+        assert value(log, policy, gamma=1) == pytest.approx(expected)
+    with pytest.raises(jo.InputError, match="no entry for row 1,"):
+        value(log, lambda _: rows.advice[1:], gamma=1)
+
+
 def test_constant_policies(frame, log):
     assert value(log, lambda _: "call") == pytest.approx(value(log, always="call"))
     coin = pd.DataFrame({"action": ["call", "wait"], "probability": 0.5})

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import runpy
 import sqlite3
 
 import duckdb
@@ -154,3 +155,35 @@ def test_sql_trims_a_label_and_does_not_take_an_unseen_one_for_it():
     fresh = pd.DataFrame({"x": ["1", "01\t", "true", "TRUE\xa0", "1.0"]})
     found = duckdb.sql(f"SELECT {policy.texts()['policy.sql']} FROM fresh").fetchall()
     assert [action for (action,) in found] == list(policy.act(fresh)) == [0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("spelling", [None, "%Y-%m-%d", "%Y-%m-%dT%H:%M:%S"])
+def test_a_rule_on_dates_names_a_date_and_holds_on_later_ones(spelling, tmp_path):
+    def customers(days):
+        joined = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"))
+        return pd.DataFrame({"joined": joined.dt.strftime(spelling) if spelling else joined})
+
+    days, actions = np.random.default_rng(0).integers([[300], [2]], size=(2, 1_500))
+    rows = customers(days).assign(action=actions, reward=1.0 * (actions == (days > 152)))
+    log = jo.read_log(rows, one_step=True, features="joined")
+    jo.improve(log, rules=1, all_data=True, learner="linear").save(tmp_path / "a")
+    policy, fresh = jo.load_policy(tmp_path / "a"), customers([-400, 152, 153, 900, np.nan])
+    assert str(policy).startswith("If joined is no later than 2024-06-01: choose '0'")
+    script = runpy.run_path(tmp_path / "a" / "policy" / "predict.py")
+    assert [*policy.act(fresh)] == [*script["act"](fresh)] == [0, 0, 1, 1, 1]
+    query = f"SELECT {(tmp_path / 'a' / 'policy.sql').read_text()} FROM fresh"
+    with duckdb.connect() as duck, contextlib.closing(sqlite3.connect(":memory:")) as lite:
+        fresh.to_sql("fresh", lite)
+        for database in duck, lite:
+            assert [row[0] for row in database.execute(query).fetchall()] == [0, 0, 1, 1, 1]
+
+
+def test_cross_fitted_groups_describe_the_printed_rule():
+    """Only the old are ever treated. The folds' rules differ, for the gain is slight."""
+    rng = np.random.default_rng(1)
+    rows = pd.DataFrame({"old": rng.random(400) < 0.5, "x": rng.normal(size=400)})
+    rows["action"] = 1 * (rows.old & (rng.random(400) < 0.5))
+    rows["reward"] = 1_000 * (rows.action + rng.normal(size=400))
+    report = jo.improve(jo.read_log(rows, one_step=True, features=["old", "x"]), rules=2)
+    (agreeing,) = (group for group in report.groups if group.policy == group.logged)
+    assert (agreeing.where, agreeing.gain, agreeing.contribution) == ("old is 0", (0, 0, 0), 0)

@@ -22,9 +22,30 @@ def through_layers(layers: Sequence[Layer], inputs: np.ndarray, slope: float) ->
     return inputs @ layers[-1][0] + layers[-1][1]
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
+def softmax(logits: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+    logits = logits if allowed is None else np.where(allowed, logits, -np.inf)
     odds = np.exp(logits - logits.max(1, keepdims=True))
     return odds / odds.sum(1, keepdims=True)
+
+
+def within(probs: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    """Each row's probability on its allowed actions alone: in proportion, or else evenly."""
+    if allowed is None:
+        return probs
+    kept = probs * allowed
+    kept = np.where(kept.any(1, keepdims=True), kept, allowed)
+    return kept * probs.sum(1, keepdims=True) / kept.sum(1, keepdims=True).clip(1e-300)
+
+
+def due_stages(recorded: np.ndarray) -> np.ndarray:
+    """(N,): the stage after each row's last `recorded` action, of (N, stages - 1); from 0."""
+    return np.max(recorded * np.arange(1, recorded.shape[1] + 1), 1, initial=0)
+
+
+def of_stage(arrays: Mapping[str, np.ndarray], number: int) -> dict[str, np.ndarray]:
+    """One rule's arrays, from those of all the stages."""
+    prefix = f"stage_{number + 1}/"
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 def squashed(outputs: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:

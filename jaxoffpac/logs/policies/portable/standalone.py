@@ -12,19 +12,30 @@ in manifest.json and parameters.npz.
 """
 
 import argparse
+import copy
 import csv
 import functools
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 
 from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
-from jaxoffpac.logs.labels import GAP_WORDS, Labels, folded, from_cell
-from jaxoffpac.logs.policies.portable.arithmetic import chosen, softmax, squashed, through_layers
-from jaxoffpac.logs.policies.portable.trees import tree_from_json
+from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Labels, folded, from_cell
+from jaxoffpac.logs.moments import in_days
+from jaxoffpac.logs.policies.portable.arithmetic import (
+    chosen,
+    due_stages,
+    of_stage,
+    softmax,
+    squashed,
+    through_layers,
+    within,
+)
+from jaxoffpac.logs.policies.portable.trees import allowed_by, tree_from_json
 from jaxoffpac.spreadsheets import as_cell
 
 NUMBER_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0} | dict.fromkeys(GAP_WORDS, np.nan)
@@ -44,6 +55,13 @@ class Rows:
             raise ValueError("The columns differ in length.")
         self.size = sizes.pop()
 
+    def take(self, rows: np.ndarray) -> "Rows":
+        part = copy.copy(self)
+        listed = ((name, [*cells]) for name, cells in self.columns.items())
+        part.columns = {name: [cells[row] for row in rows] for name, cells in listed}
+        part.size = len(rows)
+        return part
+
     def find(self, name: str) -> str | None:
         similar = (each for each in self.columns if folded(each) == folded(name))
         return name if name in self.columns else next(similar, None)
@@ -60,7 +78,7 @@ class Rows:
     def numbers(self, name: str) -> np.ndarray:
         try:
             values = np.array(
-                [NUMBER_WORDS.get(_text(c).lower(), c) for c in self.cells(name)], "O"
+                [NUMBER_WORDS.get(_text(c).lower(), _timeless(c)) for c in self.cells(name)], "O"
             )
             values = values.astype(float)
         except (TypeError, ValueError) as error:
@@ -69,20 +87,116 @@ class Rows:
             raise ValueError(f"Expected finite numbers in '{name}'.")
         return values
 
+    def days(self, name: str, form: str) -> np.ndarray:
+        texts = [*map(_text, self.cells(name))]
+        days = np.array([in_days(text, form) for text in texts])
+        if wrong := [
+            texts[at] for at in np.flatnonzero(np.isnan(days)) if texts[at].lower() not in GAP_WORDS
+        ]:
+            raise ValueError(f"Expected dates or times in '{name}'; found '{wrong[0]:.60}'.")
+        return days
 
-class SavedPolicy:
-    """The manifest's `method` says the same in words."""
+    def features(self, schema: Mapping, read: Iterable[int]) -> np.ndarray:
+        """Those of a manifest's `schema` that are at the places `read`."""
+        categories = {each["columns"][0]: each for each in schema["categories"]}
+        dates = dict(schema.get("dates", ()))
+        features = np.full((self.size, len(schema["features"])), float(UNSEEN))
+        for place in read:
+            if (name := schema["features"][place]) in categories:
+                features[:, place] = self.codes(Labels.from_json(categories[name]), [name])
+            else:
+                features[:, place] = (
+                    self.days(name, dates[name]) if name in dates else self.numbers(name)
+                )
+        return features
 
+
+class Rule:
+    """A policy's arithmetic. The manifest's `method` says the same in words."""
+
+    def __init__(self, details: Mapping, arrays: Mapping[str, np.ndarray]) -> None:
+        self.schema, self.architecture = details["schema"], details["architecture"]
+        self.allowed, self.arrays = details.get("allowed"), arrays
+        self.states, self.actions = (
+            Labels.from_json(self.schema[n]) for n in ("states", "actions")
+        )
+        self.features = self.schema["features"]
+
+    def outputs(self, rows: Rows) -> np.ndarray:
+        kinds = {
+            "table": self._table,
+            "mlp": self._network,
+            "tree": self._tree,
+            "stages": self._stages,
+        }
+        return kinds[self.architecture["kind"]](rows)
+
+    def due(self, rows: Rows) -> np.ndarray:
+        """Each row's stage, from 0."""
+        actions, name = [action for action, _ in self.schema["stages"]], self.features[0]
+        if rows.find(name):
+            if not np.isin(numbers := rows.numbers(name) - 1, range(len(actions))).all():
+                raise ValueError(f"Expected numbers from 1 to {len(actions)} in '{name}'.")
+            return numbers.astype(int)
+        recorded = np.zeros((rows.size, len(actions) - 1), bool)
+        for action, flags in zip(actions, recorded.T, strict=False):
+            if rows.find(action):
+                flags[:] = [
+                    _text(c).lower() not in ("", *MISSING_WORDS) for c in rows.cells(action)
+                ]
+        return due_stages(recorded)
+
+    def _stages(self, rows: Rows) -> np.ndarray:
+        due, probs = self.due(rows), np.empty((rows.size, len(self.actions)))
+        for number in np.unique(due):
+            rule = Rule(self.architecture["rules"][number], of_stage(self.arrays, number))
+            probs[due == number] = rule.outputs(rows.take(np.flatnonzero(due == number)))
+        return probs
+
+    def _allowed(self, rows: Rows) -> np.ndarray | None:
+        if not self.allowed:
+            return None
+        schema, trees = self.allowed["schema"], map(tree_from_json, self.allowed["trees"])
+        return allowed_by([*trees], rows.features(schema, range(len(schema["features"]))))
+
+    def _table(self, rows: Rows) -> np.ndarray:
+        probs = np.vstack([self.arrays["table"], self.arrays["unseen"]])[self._states(rows)]
+        return within(probs, self._allowed(rows))
+
+    def _network(self, rows: Rows) -> np.ndarray:
+        stated = self.architecture
+        if self.features:
+            read = range(len(self.features))
+            if not all(map(rows.find, self.features[len(read) - stated["optional"] :])):
+                read = read[: -stated["optional"]]
+            codings = [Coding(**coding) for coding in stated["codings"]]
+            inputs = encoded(codings, rows.features(self.schema, read))
+        else:
+            inputs = self._states(rows)[:, None] == np.arange(len(self.states))
+        inputs = (inputs - np.array(stated["scaling"]["centre"])) / stated["scaling"]["spread"]
+        layers = [(self.arrays[kernel], self.arrays[bias]) for kernel, bias in stated["layers"]]
+        outputs = through_layers(layers, inputs, stated["activation"]["negative_slope"])
+        if self.actions.texts:
+            return softmax(outputs, self._allowed(rows))
+        return squashed(outputs, **stated["actions"])
+
+    def _tree(self, rows: Rows) -> np.ndarray:
+        tree = tree_from_json(self.architecture["tree"])
+        features = rows.features(self.schema, {question.column for question in tree.questions()})
+        return 1.0 * (tree.actions(features)[:, None] == np.arange(len(self.actions)))
+
+    def _states(self, rows: Rows) -> np.ndarray:
+        names = self.states.columns
+        renamed = len(names) == 1 and not rows.find(names[0]) and rows.find("state")
+        return rows.codes(self.states, ["state"] if renamed else names)
+
+
+class SavedPolicy(Rule):
     def __init__(self, folder: str | Path) -> None:
         manifest = json.loads(Path(folder, "manifest.json").read_bytes())
-        schema, self.architecture = manifest["schema"], manifest["architecture"]
-        self.states, self.actions, *categories = map(
-            Labels.from_json, (schema["states"], schema["actions"], *schema["categories"])
-        )
-        self.features, self.max_share = schema["features"], manifest["max_share"]
-        self.categories = {labels.columns[0]: labels for labels in categories}
         with np.load(Path(folder, "parameters.npz"), allow_pickle=False) as arrays:
-            self.arrays = dict(arrays)
+            super().__init__(manifest, dict(arrays))
+        self.max_share = manifest["max_share"]
 
     def predict(self, rows: Mapping | Sequence | np.ndarray) -> dict:
         found, single = self._outputs(rows)
@@ -99,43 +213,7 @@ class SavedPolicy:
 
     def _outputs(self, given: Mapping | Sequence | np.ndarray) -> tuple[np.ndarray, bool]:
         rows = Rows(given, self.features or self.states.columns)
-        kinds = {"table": self._table, "mlp": self._network, "tree": self._tree}
-        return kinds[self.architecture["kind"]](rows), rows.single
-
-    def _table(self, rows: Rows) -> np.ndarray:
-        return np.vstack([self.arrays["table"], self.arrays["unseen"]])[self._states(rows)]
-
-    def _network(self, rows: Rows) -> np.ndarray:
-        stated = self.architecture
-        if self.features:
-            read = range(len(self.features))
-            if not all(map(rows.find, self.features[len(read) - stated["optional"] :])):
-                read = read[: -stated["optional"]]
-            codings = [Coding(**coding) for coding in stated["codings"]]
-            inputs = encoded(codings, self._features(rows, read))
-        else:
-            inputs = self._states(rows)[:, None] == np.arange(len(self.states))
-        inputs = (inputs - np.array(stated["scaling"]["centre"])) / stated["scaling"]["spread"]
-        layers = [(self.arrays[kernel], self.arrays[bias]) for kernel, bias in stated["layers"]]
-        outputs = through_layers(layers, inputs, stated["activation"]["negative_slope"])
-        return softmax(outputs) if self.actions.texts else squashed(outputs, **stated["actions"])
-
-    def _tree(self, rows: Rows) -> np.ndarray:
-        tree = tree_from_json(self.architecture["tree"])
-        features = self._features(rows, {question.column for question in tree.questions()})
-        return 1.0 * (tree.actions(features)[:, None] == np.arange(len(self.actions)))
-
-    def _states(self, rows: Rows) -> np.ndarray:
-        names = self.states.columns
-        renamed = len(names) == 1 and not rows.find(names[0]) and rows.find("state")
-        return rows.codes(self.states, ["state"] if renamed else names)
-
-    def _features(self, rows: Rows, read: Iterable[int]) -> np.ndarray:
-        features = np.full((rows.size, len(self.features)), float(UNSEEN))
-        for place in read:
-            labels = self.categories.get(name := self.features[place])
-            features[:, place] = rows.codes(labels, [name]) if labels else rows.numbers(name)
-        return features
+        return self.outputs(rows), rows.single
 
 
 def _by_name(given: Mapping | Sequence | np.ndarray, names: Sequence[str]) -> Mapping:
@@ -157,6 +235,13 @@ def _by_name(given: Mapping | Sequence | np.ndarray, names: Sequence[str]) -> Ma
 def _unwidened(cells: Sequence) -> Sequence | np.ndarray:
     """A data frame would hand out a float32 with digits that its label lacks."""
     return np.asarray(cells) if str(getattr(cells, "dtype", "")).lower() == "float32" else cells
+
+
+def _timeless(cell: object) -> object:
+    """A duration, in days."""
+    if isinstance(cell, timedelta | np.timedelta64):
+        return np.timedelta64(cell) / np.timedelta64(1, "D")
+    return cell
 
 
 def _text(cell: object) -> str:
@@ -184,6 +269,18 @@ def act(
     return _own_policy().act(rows, rng)
 
 
+def _each_decision(columns: Mapping) -> tuple[Mapping[str, Sequence[int]], Mapping]:
+    """What names each decision, and its columns. A person has one at each stage up to the next."""
+    policy, rows = _own_policy(), Rows(columns, ())
+    if not policy.schema.get("stages"):
+        return {"row": range(rows.size)}, columns
+    due, name = policy.due(rows)[:, None], policy.features[0]
+    stages, stated = np.arange(due.max() + 1), rows.find(name)
+    people, stages = np.nonzero(stages == due if stated else stages <= due)
+    keys = {"row": people.tolist(), "stage": (stages + 1).tolist()}
+    return keys, rows.take(people).columns | {stated or name: keys["stage"]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the policy for each row of a CSV file.")
     parser.add_argument("table", type=Path, help="UTF-8, with a header and commas")
@@ -192,17 +289,20 @@ def main() -> None:
             header, *lines = csv.reader(file)
         # Where there is one column, a blank line is a gap in it.
         lines = [line or [""] for line in lines if line or len(header) == 1]
-        found = predict(dict(zip(header, zip(*lines, strict=True), strict=True)))
+        keys, columns = _each_decision(dict(zip(header, zip(*lines, strict=True), strict=True)))
+        found = predict(columns)
     except (OSError, ValueError, csv.Error) as error:
         parser.error(str(error))
     names, writer = [*map(as_cell, found)], csv.writer(sys.stdout, lineterminator="\n")
-    rows = enumerate(np.column_stack([*found.values()]).tolist())
+    rows = zip(
+        zip(*keys.values(), strict=True), np.column_stack([*found.values()]).tolist(), strict=True
+    )
     if _own_policy().actions.texts:
-        writer.writerow(["row", "action", "probability"])
-        writer.writerows((n, *pair) for n, row in rows for pair in zip(names, row, strict=True))
+        writer.writerow([*keys, "action", "probability"])
+        writer.writerows((*n, *pair) for n, row in rows for pair in zip(names, row, strict=True))
     else:
-        writer.writerow(["row", *names])
-        writer.writerows((n, *row) for n, row in rows)
+        writer.writerow([*keys, *names])
+        writer.writerows((*n, *row) for n, row in rows)
 
 
 if __name__ == "__main__":

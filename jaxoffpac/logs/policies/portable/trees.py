@@ -5,12 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+COMPARISONS = {"<=": np.less_equal, ">": np.greater, "<": np.less, ">=": np.greater_equal}
+
 
 class Question(NamedTuple):
     """A gap, and a category that it does not list, always answer no."""
 
     column: int
-    kind: Literal["<=", ">", "in", "known"]
+    kind: Literal["<=", ">", "<", ">=", "in", "known"]
     values: Sequence[float] = ()
 
     def answers(self, features: np.ndarray) -> np.ndarray:
@@ -19,7 +21,7 @@ class Question(NamedTuple):
             return ~np.isnan(cells)
         if self.kind == "in":
             return np.isin(cells, self.values)
-        return {"<=": np.less_equal, ">": np.greater}[self.kind](cells, self.values[0])
+        return COMPARISONS[self.kind](cells, self.values[0])
 
 
 class Leaf(NamedTuple):
@@ -41,8 +43,11 @@ class Split(NamedTuple):
     no: "Leaf | Split"
 
     def actions(self, features: np.ndarray) -> np.ndarray:
-        answers = self.question.answers(features)
-        return np.where(answers, self.yes.actions(features), self.no.actions(features))
+        answers, actions = self.question.answers(features), np.empty(len(features), int)
+        for branch, rows in (self.yes, answers), (self.no, ~answers):
+            if rows.any():
+                actions[rows] = branch.actions(features[rows])
+        return actions
 
     def questions(self) -> Iterator[Question]:
         return iter((self.question, *self.yes.questions(), *self.no.questions()))
@@ -52,6 +57,12 @@ class Split(NamedTuple):
 
 
 Tree = Leaf | Split
+
+
+def allowed_by(trees: Sequence[Tree], features: np.ndarray, or_all: bool = True) -> np.ndarray:
+    """(N, A): where each action's tree gives 1; `or_all` the actions, in a row where none does."""
+    allowed = np.column_stack([tree.actions(features) == 1 for tree in trees])
+    return allowed | (or_all & ~allowed.any(1, keepdims=True))
 
 
 def tree_from_json(node: Mapping) -> Tree:
