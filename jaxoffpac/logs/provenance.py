@@ -79,7 +79,7 @@ def _distinct(log: Log) -> list[tuple[np.ndarray, np.ndarray]]:
     else:
         actions = [Column(f"action {place}", each) for place, each in enumerate(log.actions.T)]
     states = _hashed([Column("step", step_numbers(log)), *named_columns(log.schema, log.states)])
-    whole = states + _hashed([*actions, Column("reward", log.rewards)])
+    whole = states + _hashed([*actions, Column("reward", log.sign * log.rewards)])
     episodes = (np.add.reduceat(_mixed(rows), log.first_rows) for rows in (states, whole))
     return [np.unique(each, return_counts=True) for each in episodes]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.log import Log, States
+from jaxoffpac.logs.codings import Column
+from jaxoffpac.logs.log import Log, States, marks
 
 FOLDS = 5
 # Over more steps, a product of weights explodes. Logged propensities are worth a few more.
@@ -34,7 +35,7 @@ class Decisions:
     owners: np.ndarray
     """(P,): the row that a place is the state or the next state of; -1 for a given start."""
     ahead: np.ndarray
-    """(N,): the place that each row leads to."""
+    """(N,): the place that each row leads to; its own if it is terminated or censored."""
     starts: np.ndarray
     """(M,): the places in which episodes start."""
     start_weights: np.ndarray
@@ -44,6 +45,8 @@ class Decisions:
     num_actions: int
     """0 if they are continuous."""
     propensities: np.ndarray | None
+    history: tuple[Column, ...] = ()
+    """(P,) each: what the critics see of the past, beside the named columns."""
 
     @classmethod
     def of(cls, log: Log, gamma: float, horizon: int | None) -> Self:
@@ -52,21 +55,26 @@ class Decisions:
         count = int(units.max()) + 1
         folds = (np.random.default_rng(0).permutation(count) % FOLDS).astype(np.int8)[units]
         steps = step_numbers(log) if horizon else np.zeros(size, np.int32)
+        if horizon and log.censored is not None:  # Nothing is lost by leaving at the last step.
+            ended = log.terminated | (log.censored & (steps == horizon - 1))
+            log = dataclasses.replace(log, terminated=ended, censored=marks(log.censored & ~ended))
+        stops = log.terminated if log.censored is None else log.terminated | log.censored
 
         following = np.minimum(rows + 1, size - 1)
         joined = (following > rows) & _equal(log.next_states, log.states[following])
         joined &= (log.episodes == log.episodes[following]) & (units == units[following])
-        cut = rows[~joined & ~log.terminated]
-        ahead = np.where(log.terminated, rows, following)
+        cut = rows[~joined & ~stops]
+        ahead = np.where(stops, rows, following)
         ahead[cut] = size + np.arange(len(cut))
 
         parts = [log.states, log.next_states[cut]]
         starts, given = log.first_rows, np.arange(0, dtype=np.int32)
+        masses = log.masses[starts]
         if log.fixed_starts is not None:
             count = len(log.fixed_starts)
             given = np.arange(count * (FOLDS if count < MANY_STARTS else 1), dtype=np.int32)
             parts.append(log.fixed_starts[given * count // len(given)])
-            starts = size + len(cut) + given
+            starts, masses = size + len(cut) + given, np.ones(len(given))
         return cls(
             log,
             float(gamma),
@@ -77,7 +85,7 @@ class Decisions:
             owners=np.r_[rows, cut, 0 * given - 1],
             ahead=ahead,
             starts=starts,
-            start_weights=np.full(len(starts), 1 / len(starts)),
+            start_weights=masses / masses.sum(),
             actions=log.actions,
             num_actions=len(log.schema.actions),
             propensities=log.propensities if has_propensities(log) else None,
@@ -92,10 +100,38 @@ class Decisions:
         return self.gamma * ~self.log.terminated
 
     @property
+    def masses(self) -> np.ndarray:
+        """(N,): the sampling weights, or ones."""
+        return self.log.masses
+
+    @property
+    def start_masses(self) -> np.ndarray:
+        """(P,): what each place counts for as a start."""
+        return np.bincount(self.starts, self.start_weights, len(self.steps))
+
+    @property
+    def stages(self) -> np.ndarray:
+        """(P,): each of a few steps has models of its own, and many steps share theirs."""
+        return self.steps * self.short
+
+    def steps_left(self) -> np.ndarray:
+        """(P,): the discounted steps up to the horizon, as a share of all; 1 without one."""
+        future = np.cumsum(self.gamma ** np.arange(self.horizon or 1))
+        return future[len(future) - 1 - self.steps] / future[-1]
+
+    def without_history(self) -> Self:
+        return dataclasses.replace(self, history=())
+
+    @property
     def short(self) -> bool:
-        """Whether every episode is whole, and has so few steps that their weights can multiply."""
+        """Whether episodes have so few steps that their weights can multiply."""
         most = FEW_STEPS if self.propensities is None else FEW_STEPS_WITH_PROPENSITIES
         return self.horizon is not None and self.horizon <= most and len(self.steps) == len(self)
+
+    @property
+    def on_basis(self) -> bool:
+        """Whether models need the flow equation for their weights."""
+        return not (self.short and self.num_actions)
 
     def as_logged(self) -> Self:
         """With a single action, "do as the log did", whose value is the logging policy's."""
@@ -130,7 +166,10 @@ def find_horizon(log: Log) -> int | None:
     if log.fixed_starts is not None or log.unit_kind == "blocks":
         return None
     lengths = np.bincount(log.episodes)
-    longest, ended = int(lengths.max()), log.terminated[np.cumsum(lengths) - 1]
+    last = np.cumsum(lengths) - 1
+    # A censored row does not show that its episode would have gone on.
+    lengths -= 0 if log.censored is None else log.censored[last]
+    longest, ended = int(lengths.max()), log.terminated[last]
     if not ended[lengths == longest].all():
         return None
     # The chance of terminating at a step shortly before, were one more such ending to be seen.

@@ -2,12 +2,13 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxoffpac.logs.learners.folds import Predictor, Sample, blaming
-from jaxoffpac.logs.learners.outcomes import BOOSTING, FEWEST_BOOSTED_ROWS, MOST_ROUNDS
+from jaxoffpac.logs.learners.folds import Candidate, Predictor, Sample, blaming, chunks, cross_fit
+from jaxoffpac.logs.learners.outcomes import BOOSTING, FEWEST_BOOSTED_ROWS, MOST_ROUNDS, splittable
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -22,19 +23,19 @@ FLOOR = 0.005
 MIXINGS = 0, 0.02, 0.05, 0.1, 0.2
 
 
-def log_loss(chances: np.ndarray, _: np.ndarray) -> float:
-    return float(-np.log(chances).sum())
-
-
-def tempered(chances: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """Held-out `chances`, mixed with as much of the overall frequencies as predicts best.
+def probabilities(candidates: Sequence[Candidate], sample: Sample, folds: np.ndarray) -> np.ndarray:
+    """(P, A): held-out chances, mixed with as much of the overall frequencies as predicts best.
 
     Most loggers explore a little everywhere, where a logistic model's tails go to 0.
     """
-    shares = np.bincount(actions, minlength=chances.shape[1]) / len(actions)
+    chances = cross_fit(candidates, sample, folds, lambda own, _: -np.log(own)).predictions
+    actions, masses = sample.actions, sample.masses
+    shares = np.bincount(actions, masses, sample.num_actions) / masses.sum()
     own, overall = chances[np.arange(len(actions)), actions], shares[actions]
-    mixing = min(MIXINGS, key=lambda each: -np.log(own + each * (overall - own)).sum())
-    return chances + mixing * (shares - chances)
+    mixing = min(MIXINGS, key=lambda each: -masses @ np.log(own + each * (overall - own)))
+    for places in chunks(np.arange(len(chances))):
+        chances[places] += mixing * (shares - chances[places])
+    return chances
 
 
 class Frequencies:
@@ -63,10 +64,8 @@ class Logistic:
             model = Classifier(self.name, LogisticRegression(C=3.0, tol=5e-4))
             rows = np.random.default_rng(0).permutation(len(sample.actions))
             rows = rows[: MOST_LOGISTIC_CELLS // sample.num_actions]
-            part = sample._replace(
-                inputs=sample.inputs[rows][:, kept], actions=sample.actions[rows]
-            )
-            predict = model.fit(part)
+            part = sample.select(rows)
+            predict = model.fit(part._replace(inputs=part.inputs[:, kept]))
         return lambda inputs: predict(inputs[:, kept])
 
 
@@ -87,11 +86,13 @@ class BoostedChoices:
         if usable.sum() < FEWEST_BOOSTED_ROWS or np.count_nonzero(counts) > MOST_BOOSTED_ACTIONS:
             return linear
 
+        used = splittable(sample.inputs)
+
         def design(inputs: np.ndarray) -> np.ndarray:
-            return np.hstack([inputs, linear(inputs)])
+            return np.hstack([inputs[:, used], linear(inputs)])
 
         trees = HistGradientBoostingClassifier(max_iter=min(self.rounds, MOST_ROUNDS), **BOOSTING)
-        part = sample._replace(inputs=design(sample.inputs[usable]), actions=sample.actions[usable])
+        part = sample.select(usable)._replace(inputs=design(sample.inputs[usable]))
         predict = Classifier(self.name, trees).fit(part)
         return lambda inputs: predict(design(inputs))
 
@@ -110,7 +111,7 @@ class Classifier:
             return Frequencies().fit(sample)
         model: Any = clone(self.estimator, safe=False)
         with blaming(self.name):
-            model.fit(sample.inputs, sample.actions)
+            model.fit(sample.inputs, sample.actions, **sample.weighting(model))
 
         @blaming(self.name)
         def predict(inputs: np.ndarray) -> np.ndarray:
@@ -122,5 +123,5 @@ class Classifier:
 
 
 def _shares(sample: Sample) -> np.ndarray:
-    counts = np.bincount(sample.actions, minlength=sample.num_actions) + 0.5
+    counts = np.bincount(sample.actions, sample.masses, sample.num_actions) + 0.5
     return counts / counts.sum()

@@ -71,8 +71,10 @@ def choose_learner(wanted: Wanted, decisions: Decisions, choices: Choices, steps
         case "network":
             return dataclasses.replace(pooled, outcomes=[Network(rounds)])
         case None | str():
-            is_table = _is_tabular(decisions.log) and _table_wins(decisions, choices, pooled)
-            return Tables(steps) if is_table else pooled
+            if not (_is_tabular(decisions.log) and _table_wins(decisions, choices, pooled)):
+                return pooled
+            can_pool = len(decisions.log.schema.states) <= MOST_CATEGORIES and _fits(decisions)
+            return Tables(steps, pooled if can_pool else None)
     if hasattr(wanted, "predict_proba"):
         return dataclasses.replace(pooled, behaviours=[Classifier(name, wanted)])
     return dataclasses.replace(pooled, outcomes=[Regressor(name, wanted)])
@@ -82,9 +84,13 @@ def _is_tabular(log: Log) -> bool:
     return not log.schema.features and bool(log.schema.actions.texts)
 
 
+def _fits(decisions: Decisions) -> bool:
+    return len(decisions.steps) * decisions.num_actions <= MOST_CELLS
+
+
 def _table_wins(decisions: Decisions, choices: Choices, pooled: Regressions) -> bool:
     log, rows = decisions.log, Cells.of(decisions, choices).rows
-    if len(decisions.steps) * decisions.num_actions > MOST_CELLS:
+    if not _fits(decisions):
         return True
     if log.private_share(log.states.discrete()) > PRIVATE_SHARE:
         return False
@@ -97,7 +103,8 @@ def _table_wins(decisions: Decisions, choices: Choices, pooled: Regressions) -> 
         return True
     model = EmpiricalModel(rows, decisions.gamma)
     values = model.solve(model.behaviour, np.zeros(rows.shape[0])).values
-    targets = rows.rewards + decisions.discounts * values[rows.next_states]
+    ahead = values[rows.next_states]
+    targets = model.attrition.targets(decisions.discounts, ahead, model.expected(ahead))
     folds, inputs = decisions.folds[: len(log)], inputs_of(decisions, choices).table[: len(log)]
     rival = cross_fit(pooled.outcomes, Sample(inputs, rows.actions, targets, rows.shape[1]), folds)
     return _table_loss(rows, targets, folds) <= TABLE_ALLOWANCE * rival.loss

@@ -8,12 +8,16 @@ from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.encoding import crossed
+from jaxoffpac.logs.learners.protocol import Attrition
 
 TOLERANCE = 1e-12
 RESTART = 100
 CRITIC_STEPS = 5_000
 # An action this unlikely is no way out of a loop: the visits would explode before it was taken.
 NEGLIGIBLE_CHOICE = 5e-4
+# Leaving may depend on these bands of the reward, in a pair where each has so many who stay.
+REWARD_QUANTILES, FEWEST_STAYERS = (0.2, 0.4, 0.6, 0.8), 5
 
 
 class Rows(NamedTuple):
@@ -26,15 +30,54 @@ class Rows(NamedTuple):
     next_states: np.ndarray
     terminated: np.ndarray
     propensities: np.ndarray | None = None
+    sampling_weights: np.ndarray | None = None
+    missing: np.ndarray | None = None
+    censored: np.ndarray | None = None
+    """Such a row's next state is used only if no row of its pair shows one."""
 
     @property
     def pairs(self) -> np.ndarray:
         return self.states * self.shape[1] + self.actions
 
+    @property
+    def masses(self) -> np.ndarray:
+        """(N,): what each row counts for."""
+        masses = np.ones(len(self.states)) if self.propensities is None else 1 / self.propensities
+        return masses if self.sampling_weights is None else masses * self.sampling_weights
+
     def select(self, chosen: np.ndarray) -> "Rows":
-        columns = self.states, self.actions, self.rewards, self.next_states, self.terminated
-        propensities = None if self.propensities is None else self.propensities[chosen]
-        return Rows(self.shape, *(column[chosen] for column in columns), propensities)  # pyright: ignore
+        return Rows(self.shape, *(each if each is None else each[chosen] for each in self[1:]))  # pyright: ignore
+
+    def attrition(self) -> tuple[Attrition, Callable[[np.ndarray], np.ndarray]]:
+        """By saturated models, and from the next states' values to those that were expected."""
+        ones = np.broadcast_to(1.0, len(self.states))
+        rewards, imputed, observed, staying, shown = self.rewards, self.rewards, ones, ones, ones
+        if self.missing is None and self.censored is None:
+            return Attrition(rewards, imputed, observed, staying, shown), lambda ahead: ahead
+        cells, masses = crossed(self.pairs, self.terminated), self.masses
+
+        def means(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+            return (np.bincount(cells, masses * values) / np.bincount(cells, masses))[cells]
+
+        if self.missing is not None:
+            shown = means(~self.missing, cells)
+            observed = ~self.missing / np.where(shown > 0, shown, 1)
+            fitted = np.where(shown > 0, means(observed * rewards, cells), rewards)
+            imputed = np.where(self.missing, fitted, rewards)
+            rewards = fitted + observed * (rewards - fitted)
+        if self.censored is not None:
+            edges = np.quantile(imputed, REWARD_QUANTILES)
+            bands = np.digitize(imputed, edges, right=True)
+            finer = crossed(cells, bands)
+            is_thin = np.bincount(finer, ~self.censored)[finer] < FEWEST_STAYERS
+            cells = crossed(cells, bands * (np.bincount(cells, is_thin) == 0)[cells])
+            stays = means(~self.censored, cells)
+            staying = np.where(stays > 0, ~self.censored / np.where(stays > 0, stays, 1), 1)
+
+        def expected(ahead: np.ndarray) -> np.ndarray:
+            return ahead if self.censored is None else means(staying * ahead, cells)
+
+        return Attrition(rewards, imputed, observed, staying, shown), expected
 
 
 class Solution(NamedTuple):
@@ -56,8 +99,9 @@ class Solution(NamedTuple):
     """`flow` and `uncovered` from other start masses, which may be negative."""
 
     def td_errors(self, rows: Rows, gamma: float) -> np.ndarray:
-        ahead = gamma * ~rows.terminated * self.values[rows.next_states]
-        return rows.rewards + ahead - self.q.ravel()[rows.pairs]
+        (attrition, expected), ahead = rows.attrition(), self.values[rows.next_states]
+        targets = attrition.targets(gamma * ~rows.terminated, ahead, expected(ahead))
+        return targets - self.q.ravel()[rows.pairs]
 
 
 class EmpiricalModel:
@@ -71,16 +115,19 @@ class EmpiricalModel:
         self.gamma, self.shape = gamma, rows.shape
         pairs, size = rows.pairs, rows.shape[0] * rows.shape[1]
         self.counts = np.bincount(pairs, minlength=size).reshape(self.shape)
-        masses = np.ones(len(pairs)) if rows.propensities is None else 1 / rows.propensities
+        masses, (self.attrition, self.expected) = rows.masses, rows.attrition()
         self.shares = masses / np.bincount(pairs, masses)[pairs]
         """(N,): what each row counts for within its pair."""
-        self.rewards = np.bincount(pairs, self.shares * rows.rewards, size).reshape(self.shape)
+        earned, going = self.attrition.rewards, ~rows.terminated * self.attrition.staying
+        self.rewards = np.bincount(pairs, self.shares * earned, size).reshape(self.shape)
         self.ending = np.bincount(pairs, rows.terminated, size).reshape(self.shape) > 0
         self.successors = sparse.csr_array(
-            (gamma * self.shares * ~rows.terminated, (pairs, rows.next_states)),
+            (gamma * self.shares * going, (pairs, rows.next_states)),
             shape=(size, self.shape[0]),
         )
-        self.behaviour = normalised(self.counts)
+        self.successors.eliminate_zeros()
+        sampled = np.bincount(pairs, rows.sampling_weights, size).reshape(self.shape)
+        self.behaviour = normalised(sampled)
         """(S, A): the estimated logging policy; 0 in a state without rows."""
 
     def solve(self, probs: np.ndarray, starts: np.ndarray, steps: int = CRITIC_STEPS) -> Solution:

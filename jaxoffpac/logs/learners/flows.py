@@ -5,7 +5,7 @@ Here u is the policy's probability of the logged action over the log's. A can be
 so both are solved as penalised least squares, in the norm of C = E[u x x^T], which is convex.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,10 @@ from scipy import sparse
 
 from jaxoffpac.logs.learners.bases import Basis
 from jaxoffpac.logs.learners.evidence import EVIDENCE_STEPS, next_precisions
+from jaxoffpac.logs.learners.folds import chunks
 from jaxoffpac.logs.learners.inputs import Inputs
 from jaxoffpac.logs.structure import Decisions
 
-CHUNK = 10_000
 # In rows' worth. It keeps the weights from singling out a row.
 WEIGHT_PENALTY = 0.3
 NO_PENALTY = 1e-5
@@ -35,16 +35,24 @@ class Flows(NamedTuple):
 
 
 def solve_flows(
-    decisions: Decisions, basis: Basis, logged: Inputs, acting: Inputs, ratios: np.ndarray
+    decisions: Decisions,
+    basis: Basis,
+    logged: Inputs,
+    acting: Inputs,
+    ratios: np.ndarray,
+    rewards: np.ndarray,
 ) -> Flows:
     """Each fold's values and visits, from the others.
 
     `logged` and `acting` differ only if they hold a continuous action: the log's, or the policy's.
+    `ratios` is u, times any sampling weight and the inverse weight of not being censored.
     """
-    size, rewards, discounts = len(decisions), decisions.log.rewards, decisions.discounts
+    size, discounts = len(decisions), decisions.discounts
     widths = [part.shape[1] for part in basis.parts(acting, np.arange(1))]
     groups = np.repeat(np.arange(len(widths)), widths)
-    covariances, matrices, earned, born = _moments(decisions, basis, logged, acting, ratios)
+    covariances, matrices, earned, born = _moments(
+        decisions, basis, logged, acting, ratios, rewards
+    )
     duals = np.linalg.solve(
         covariances + np.diag(np.where(groups, WEIGHT_PENALTY, NO_PENALTY)), matrices
     )
@@ -75,7 +83,7 @@ def solve_flows(
         by_place, none = masses.tocsc(), np.zeros((len(masses.indptr) - 1, len(groups)))
         births = [none.copy() for _ in born]
         for fold, own in enumerate(births):
-            for places in _chunks(np.flatnonzero(decisions.folds == fold)):
+            for places in chunks(np.flatnonzero(decisions.folds == fold)):
                 own += by_place[:, places] @ _features(basis, acting, places)
         each = (alphas(_others(np.array(group))) for group in zip(*births, strict=True))
         return _predict(basis, logged, decisions.folds[:size], *each)
@@ -85,7 +93,12 @@ def solve_flows(
 
 
 def _moments(
-    decisions: Decisions, basis: Basis, logged: Inputs, acting: Inputs, ratios: np.ndarray
+    decisions: Decisions,
+    basis: Basis,
+    logged: Inputs,
+    acting: Inputs,
+    ratios: np.ndarray,
+    rewards: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """C, A, E[u x r] and E[x0] without each fold, as sums over the rows."""
     folds, starts = decisions.folds[: len(decisions)], decisions.starts
@@ -93,7 +106,7 @@ def _moments(
     own, onward = np.zeros((2, count, width, width))
     earned, born = np.zeros((2, count, width))
     for fold in range(count):
-        for rows in _chunks(np.flatnonzero((folds == fold) & (ratios > 0))):
+        for rows in chunks(np.flatnonzero((folds == fold) & (ratios > 0))):
             here, there = (
                 _features(basis, logged, rows),
                 _features(basis, acting, decisions.ahead[rows]),
@@ -101,8 +114,8 @@ def _moments(
             weighted = ratios[rows] * here.T
             own[fold] += weighted @ here
             onward[fold] += weighted * decisions.discounts[rows] @ there
-            earned[fold] += weighted @ decisions.log.rewards[rows]
-        for part in _chunks(np.flatnonzero(decisions.folds[starts] == fold)):
+            earned[fold] += weighted @ rewards[rows]
+        for part in chunks(np.flatnonzero(decisions.folds[starts] == fold)):
             born[fold] += decisions.start_weights[part] @ _features(basis, acting, starts[part])
     # A fold's weights are those that all rows would have, and its starts weigh what all do.
     born = np.where(_others(born)[:, :1] > 0, _others(born), born.sum(0))
@@ -126,7 +139,7 @@ def _predict(
     stacked = np.array(coefficients)
     parts = (
         np.einsum("ni,cni->cn", _features(basis, inputs, places), stacked[:, folds[places]])
-        for places in _chunks(np.arange(len(folds)))
+        for places in chunks(np.arange(len(folds)))
     )
     return np.hstack(list(parts))
 
@@ -138,7 +151,3 @@ def _others(by_fold: np.ndarray) -> np.ndarray:
 
 def _solve(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.linalg.solve(matrices, vectors[..., None])[..., 0]
-
-
-def _chunks(places: np.ndarray) -> Iterator[np.ndarray]:
-    return (places[first : first + CHUNK] for first in range(0, len(places), CHUNK))

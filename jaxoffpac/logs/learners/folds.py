@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -17,9 +17,13 @@ MOST_FITTED_ROWS = 100_000
 TRIAL_FOLDS = 2
 # On fewer rows, threads mostly wait for each other: ten times as long, if a core is busy.
 FEWEST_THREADED_ROWS = 50_000
+CHUNK = 20_000
+# Past so many predictions, they are kept in single precision.
+MOST_DOUBLE_CELLS = 20_000_000
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From (n, k) inputs to one number for each action, (n, A)."""
+Result = TypeVar("Result")
 
 
 class Sample(NamedTuple):
@@ -27,6 +31,24 @@ class Sample(NamedTuple):
     actions: np.ndarray
     targets: np.ndarray
     num_actions: int
+    weights: np.ndarray | None = None
+    """Sampling weights, of about 1."""
+
+    @property
+    def masses(self) -> np.ndarray:
+        return np.ones(len(self.actions)) if self.weights is None else self.weights
+
+    def select(self, rows: np.ndarray) -> Self:
+        parts = self.inputs[rows], self.actions[rows], self.targets[rows]
+        weights = None if self.weights is None else self.weights[rows]
+        return type(self)(*parts, self.num_actions, weights)
+
+    def weighting(self, estimator: Any) -> dict[str, np.ndarray]:
+        """The weights as an argument of its `fit`, if they differ and it takes them."""
+        from sklearn.utils.validation import has_fit_parameter
+
+        wanted = np.ptp(self.masses) > 0 and has_fit_parameter(estimator, "sample_weight")
+        return {"sample_weight": self.masses} if wanted else {}
 
 
 class Candidate(Protocol):
@@ -55,31 +77,33 @@ def blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-def squared_error(predicted: np.ndarray, targets: np.ndarray) -> float:
-    return float(np.sum((predicted - targets) ** 2))
+def squared_error(predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return (predicted - targets) ** 2
 
 
 def cross_fit(
     candidates: Sequence[Candidate],
     sample: Sample,
     folds: np.ndarray,
-    loss: Callable[[np.ndarray, np.ndarray], float] = squared_error,
+    loss: Callable[[np.ndarray, np.ndarray], np.ndarray] = squared_error,
 ) -> Winner:
     """The predictions of the candidate with the least held-out loss; the earlier one wins a tie.
 
     `sample.inputs` and `folds` may go on past the rows, to further places that need predictions.
     """
     size, best, best_losses = len(sample.actions), None, np.empty(0)
+    shape, masses = (len(folds), sample.num_actions), sample.masses
     for candidate in candidates:
-        predictions, losses = np.empty((len(folds), sample.num_actions)), []
+        predictions, losses = np.empty(shape, precision_for(shape)), []
         for fold in np.unique(folds):
             fitted, held = training_rows(folds[:size], fold), np.flatnonzero(folds == fold)
-            part = sample.inputs[fitted], sample.actions[fitted], sample.targets[fitted]
             with _thread_pools().limit(limits=1 if size < FEWEST_THREADED_ROWS else None):
-                predict = candidate.fit(Sample(*part, sample.num_actions))
-                predictions[held] = predict(sample.inputs[held])
+                predict = candidate.fit(sample.select(fitted))
+                for places in chunks(held):
+                    predictions[places] = predict(sample.inputs[places])
             rows = held[held < size]
-            losses.append(loss(predictions[rows, sample.actions[rows]], sample.targets[rows]))
+            each = loss(predictions[rows, sample.actions[rows]], sample.targets[rows])
+            losses.append(float(masses[rows] @ each))
             tried = len(losses) >= min(TRIAL_FOLDS, len(best_losses))
             if best and tried and sum(losses) >= best_losses[: len(losses)].sum():
                 break
@@ -87,6 +111,14 @@ def cross_fit(
             best, best_losses = Winner(candidate.name, predictions, sum(losses)), np.array(losses)
     assert best is not None
     return best
+
+
+def precision_for(shape: tuple[int, int]) -> type[np.floating]:
+    return np.float64 if shape[0] * shape[1] <= MOST_DOUBLE_CELLS else np.float32
+
+
+def chunks(places: np.ndarray) -> Iterator[np.ndarray]:
+    return (places[first : first + CHUNK] for first in range(0, len(places), CHUNK))
 
 
 @functools.cache
@@ -97,24 +129,18 @@ def _thread_pools() -> ThreadpoolController:
 
 
 class Memory:
-    """`cross_fit`, which is not repeated for the same candidates and data."""
+    """Fits, which are not repeated for the same data."""
 
     def __init__(self) -> None:
-        self._winners: dict[tuple[int, bytes], Winner] = {}
+        self._results: dict[tuple[str, bytes], Any] = {}
 
-    def cross_fit(
-        self,
-        candidates: Sequence[Candidate],
-        sample: Sample,
-        folds: np.ndarray,
-        loss: Callable[[np.ndarray, np.ndarray], float] = squared_error,
-    ) -> Winner:
+    def recall(self, name: str, data: Sequence[Any], fit: Callable[[], Result]) -> Result:
         digest = hashlib.sha256()
-        for part in *sample, folds:
-            digest.update(np.ascontiguousarray(part).data)
-        if (key := (id(candidates), digest.digest())) not in self._winners:
-            self._winners[key] = cross_fit(candidates, sample, folds, loss)
-        return self._winners[key]
+        for part in data:
+            digest.update(np.ascontiguousarray(0 if part is None else part).data)
+        if (key := (name, digest.digest())) not in self._results:
+            self._results[key] = fit()
+        return self._results[key]
 
 
 def training_rows(folds: np.ndarray, fold: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the critics see at each place: every named column, the step, and the policy's choice."""
+"""What the critics see at each place: every named column, the step, any history and the choice."""
 
 from typing import NamedTuple
 
@@ -22,6 +22,20 @@ MOST_STEP_BANDS = 24
 MOST_CHOICES_SHOWN = 8
 
 
+class Labelling(NamedTuple):
+    """A column of labels, of which the table may tell apart only the commonest."""
+
+    codes: np.ndarray
+    """(P,)."""
+    size: int
+    inputs: range
+    """Its indicators in the table."""
+
+    @property
+    def is_capped(self) -> bool:
+        return len(self.inputs) < int(np.count_nonzero(np.bincount(self.codes + 1)[1:]))
+
+
 class Inputs(NamedTuple):
     table: np.ndarray
     """(P, k): standardised numbers, and indicators."""
@@ -31,14 +45,16 @@ class Inputs(NamedTuple):
     """(P, 2), or (P, 0) without a horizon to count down to: how much of it is left."""
     described: int = 0
     """How many of the first inputs are all that describes the state, where that is known."""
+    labels: tuple[Labelling, ...] = ()
 
 
 def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
     schema, places, size = decisions.log.schema, decisions.places, len(decisions.steps)
     states = state_columns(schema, places)
-    columns = feature_columns(schema, places) + states
+    columns = [*feature_columns(schema, places), *states, *decisions.history]
     most = most_categories(columns, size)
     blocks = [(np.zeros((size, 1), np.float32), False)]
+    labels = []
 
     def add_numbers(values: np.ndarray) -> None:
         if spread := values.std():
@@ -57,7 +73,10 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         if column.labels is None:
             for values in block.T:
                 add_numbers(values)
-        elif not _is_identifier(column, decisions):
+        elif not is_identifier(column, decisions):
+            first = sum(each.shape[1] for each, _ in blocks[1:])
+            inputs = range(first, first + block.shape[1])
+            labels.append(Labelling(column.values.astype(np.int32), len(column.labels), inputs))
             blocks.append((_centred(block), False))
     described = sum(block.shape[1] for block, _ in blocks[1:])
     if decisions.num_actions > 1 and choices.is_shown:
@@ -68,26 +87,26 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         bands = min(decisions.horizon, MOST_STEP_BANDS)
         steps = np.eye(bands, dtype=np.float32)[decisions.steps * bands // decisions.horizon]
         left = decisions.horizon - 1 - decisions.steps
-        future = np.cumsum(decisions.gamma ** np.arange(decisions.horizon))
-        clocks = np.column_stack([future[left] / future[-1], 0.5**left])
+        clocks = np.column_stack([decisions.steps_left(), 0.5**left])
         blocks.append((steps, False))
         add_numbers(left)
     blocks = blocks[1:] or blocks
     numeric = np.concatenate([np.full(block.shape[1], flag) for block, flag in blocks])
-    return Inputs(np.hstack([block for block, _ in blocks]), numeric, clocks, described)
+    table = np.hstack([block for block, _ in blocks])
+    return Inputs(table, numeric, clocks, described, tuple(labels))
 
 
 def most_categories(columns: list[Column], places: int) -> int:
-    """How many of a column's commonest categories the critics tell apart."""
+    """How many of a column's commonest categories the models tell apart."""
     sizes = np.array([len(column.labels or ()) for column in columns])
     limits = np.arange(2, MOST_CATEGORIES + 1)
     cells = places * np.minimum(sizes[:, None], limits).sum(0)
     return int(limits[cells <= MOST_INDICATOR_CELLS].max(initial=2))
 
 
-def _is_identifier(column: Column, decisions: Decisions) -> bool:
+def is_identifier(column: Column, decisions: Decisions) -> bool:
     """Then no fold can learn anything about another's categories."""
-    codes = column.values[: len(decisions)].astype(int)
+    codes = column.values[: len(decisions)].astype(int) + 1
     return decisions.log.private_share(codes) > PRIVATE_SHARE
 
 

@@ -7,19 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxoffpac.logs.learners.evidence import EVIDENCE_STEPS, next_precisions
-from jaxoffpac.logs.learners.folds import Predictor, Sample, blaming
+from jaxoffpac.logs.learners.folds import Predictor, Sample, blaming, chunks
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
 # Past this, the actions share their slopes.
 MOST_COEFFICIENTS = 1_500
+FEW_INPUTS = 100
 MOST_ROUNDS = 200
 FEWEST_BOOSTED_ROWS = 100
 MOST_INDICATORS = 8
+FEWEST_LEAF_ROWS = 20
 BOOSTING = {
     "learning_rate": 0.15,
     "max_leaf_nodes": 10,
+    "min_samples_leaf": FEWEST_LEAF_ROWS,
     "l2_regularization": 1.0,
     "max_bins": 63,
     "early_stopping": True,
@@ -48,19 +51,23 @@ class Linear:
         centre, spread = sample.targets.mean(), sample.targets.std() or 1.0
         targets, count = (sample.targets - centre) / spread, sample.num_actions
         inputs = _with_ones(sample.inputs)
-        size = inputs.shape[1]
-        own = 0 if count == 1 else size if size * (count + 1) <= MOST_COEFFICIENTS else 1
+        size, roots = inputs.shape[1], np.sqrt(sample.masses / sample.masses.mean())
+        inputs, targets = roots[:, None] * inputs, roots * targets
+        # Among many labels, a rare one says too little about each action to be worth the time.
+        varied = np.arange(size) if size <= FEW_INPUTS else np.r_[0, 1 + splittable(sample.inputs)]
+        own = len(varied) if size + count * len(varied) <= MOST_COEFFICIENTS else 1
+        varied = varied[: (own := own * (count > 1))]
         gram, moments = np.zeros((size + count * own,) * 2), np.zeros(size + count * own)
         for action in np.unique(sample.actions):
             rows = sample.actions == action
             used = np.r_[:size, size + action * own + np.arange(own)]
-            columns = np.r_[:size, :own]
-            gram[np.ix_(used, used)] += (inputs[rows].T @ inputs[rows])[np.ix_(columns, columns)]
-            moments[used] += (targets[rows] @ inputs[rows])[columns]
+            columns, part = np.r_[:size, varied], inputs[rows]
+            gram[np.ix_(used, used)] += (part.T @ part)[np.ix_(columns, columns)]
+            moments[used] += (targets[rows] @ part)[columns]
         groups = np.r_[:size, size + np.tile(np.arange(own), count)]
         found = _most_evident(gram, moments, targets, groups)
         slopes = np.tile(found[:size, None], count)
-        slopes[:own] += found[size:].reshape(count, own).T
+        slopes[varied] += found[size:].reshape(count, own).T
         return lambda inputs: centre + spread * (_with_ones(inputs) @ slopes)
 
 
@@ -75,17 +82,23 @@ class Trees:
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         linear = Linear().fit(sample)
-        base = linear(sample.inputs)[np.arange(len(sample.actions)), sample.actions]
+        parts = chunks(np.arange(len(sample.actions)))
+        base = np.concatenate(
+            [linear(sample.inputs[rows])[rows - rows[0], sample.actions[rows]] for rows in parts]
+        )
         spread = np.std(sample.targets - base)
         if len(base) < FEWEST_BOOSTED_ROWS or spread == 0:
             return linear
 
+        few, used = sample.num_actions <= MOST_INDICATORS, splittable(sample.inputs)
+
         def design(inputs: np.ndarray, actions: np.ndarray, base: np.ndarray) -> np.ndarray:
-            few = sample.num_actions <= MOST_INDICATORS
-            return np.column_stack([inputs, base, _one_hot(actions, sample) if few else actions])
+            taken = _one_hot(actions, sample) if few else actions
+            return np.column_stack([inputs[:, used], base, taken])
 
         trees = HistGradientBoostingRegressor(max_iter=min(self.rounds, MOST_ROUNDS), **BOOSTING)
-        trees.fit(design(sample.inputs, sample.actions, base), (sample.targets - base) / spread)
+        left = (sample.targets - base) / spread
+        trees.fit(design(sample.inputs, sample.actions, base), left, **sample.weighting(trees))
 
         def predict(inputs: np.ndarray) -> np.ndarray:
             found = linear(inputs)
@@ -111,7 +124,8 @@ class Regressor:
 
         model: Any = clone(self.estimator, safe=False)
         with blaming(self.name):
-            model.fit(design(sample.inputs, sample.actions), sample.targets)
+            inputs = design(sample.inputs, sample.actions)
+            model.fit(inputs, sample.targets, **sample.weighting(model))
 
         @blaming(self.name)
         def predict(inputs: np.ndarray) -> np.ndarray:
@@ -138,6 +152,15 @@ class Network:
             standard = sample._replace(targets=(sample.targets - centre) / spread)
             predict = Regressor(self.name, network).fit(standard)
         return lambda inputs: centre + spread * predict(inputs)
+
+
+def splittable(inputs: np.ndarray) -> np.ndarray:
+    """The inputs that can divide a tree's rows, as the indicator of a rare label cannot."""
+    if inputs.shape[1] <= FEW_INPUTS:
+        return np.arange(inputs.shape[1])
+    above = np.sum(inputs > inputs.mean(0) + inputs.std(0) / 2, 0)
+    below = np.sum(inputs < inputs.mean(0) - inputs.std(0) / 2, 0)
+    return np.flatnonzero(np.maximum(above, below) >= FEWEST_LEAF_ROWS)
 
 
 def _most_evident(

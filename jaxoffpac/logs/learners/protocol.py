@@ -65,6 +65,29 @@ class Coverage(NamedTuple):
     """The same for the logging policy itself, on fresh episodes."""
     support: dict[str, list[str] | list[float]] | None = None
     """For tables: how many rows stand behind the policy's decisions and the log's."""
+    strays: np.ndarray | None = None
+    """For models, (P,): the share of the policy's choice at each place that is uncovered."""
+    region: str = ""
+    """The conditions of the most visited region where no row acts as the policy does."""
+
+
+class Attrition(NamedTuple):
+    """What makes up for missing rewards and censored rows. Each is (N,)."""
+
+    rewards: np.ndarray
+    """Doubly robust pseudo-outcomes; the rewards themselves where none can be missing."""
+    imputed: np.ndarray
+    """The rewards, with a prediction for each missing one."""
+    observed: np.ndarray
+    """1 over the probability of having a reward; 0 without one."""
+    staying: np.ndarray
+    """1 over the probability of not being censored; 0 for a censored row."""
+    chances: np.ndarray
+    """The probability that a row like this one shows all that the value needs."""
+
+    def targets(self, discounts: np.ndarray, ahead: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """r + g Qbar(s'), from the values `ahead` and those `expected` before any censoring."""
+        return self.rewards + discounts * (expected + self.staying * (ahead - expected))
 
 
 class Weighting(NamedTuple):
@@ -86,14 +109,21 @@ class Critics(NamedTuple):
     name: str
     values: np.ndarray
     """(P,): Qbar."""
+    taken: np.ndarray
+    """(N,): Q(s, a)."""
     errors: np.ndarray
-    """(N,): delta = r + g Qbar(s') - Q(s, a)."""
+    """(N,): delta = r + g Qbar(s') - Q(s, a), with pseudo-outcomes for what can be lost."""
     weights: np.ndarray
-    """(N,): the visitation ratio, scaled so that a sum over the rows estimates a return."""
+    """(N,): the visitation ratio, times any sampling weight. A sum over the rows is a return."""
     noise: np.ndarray
     """(N,): `errors`, with the spread that they would have on fresh rows."""
     visits: np.ndarray
     """(N,): like `weights`, for the row's state whatever its action."""
+    ratios: np.ndarray
+    """(N,): the policy's probability of the logged action over the log's."""
+    attrition: Attrition
+    expected: np.ndarray
+    """(N,): Qbar(s'), or its model wherever an episode could be censored."""
     actions: ActionValues
     coverage: Coverage
     contrasts: Contrasts
@@ -134,6 +164,17 @@ def ahead_of(decisions: Decisions, masses: sparse.csr_array) -> sparse.csr_array
     size = len(decisions)
     moves = decisions.discounts, decisions.ahead, np.arange(size + 1)
     return masses @ sparse.csr_array(moves, (size, len(decisions.steps)))
+
+
+def arrivals(decisions: Decisions, onward: np.ndarray) -> np.ndarray:
+    """(P,): the policy's visits, as the starts and the rows' `onward` weights lead to them."""
+    moved = np.bincount(decisions.ahead, decisions.discounts * onward, len(decisions.steps))
+    return decisions.start_masses + moved
+
+
+def share_of(flags: np.ndarray, visits: np.ndarray) -> float:
+    """Negative weights are kept, so that their noise cancels."""
+    return float(np.clip(flags @ visits / (visits.sum() or 1), 0, 1))
 
 
 def dense_rows(masses: sparse.csr_array) -> Iterator[np.ndarray]:

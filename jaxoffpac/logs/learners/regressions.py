@@ -3,26 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.learners.attrition import Losses
 from jaxoffpac.logs.learners.bases import Basis
-from jaxoffpac.logs.learners.behaviour import log_loss, tempered
-from jaxoffpac.logs.learners.flows import Flows, solve_flows
-from jaxoffpac.logs.learners.folds import Candidate, Memory, Sample, cross_fit
+from jaxoffpac.logs.learners.behaviour import probabilities
+from jaxoffpac.logs.learners.flows import solve_flows
+from jaxoffpac.logs.learners.folds import Candidate, Memory, Sample, chunks, cross_fit
 from jaxoffpac.logs.learners.inputs import Inputs, inputs_of
 from jaxoffpac.logs.learners.protocol import (
     ActionValues,
+    Attrition,
     Choices,
     Coverage,
     Critics,
     Three,
     Weighting,
     ahead_of,
+    arrivals,
     dense_rows,
     effective_rows,
+    share_of,
 )
 from jaxoffpac.logs.structure import Decisions
 
@@ -31,7 +36,25 @@ MOST_CELLS = 2 * 10**8
 RARE_SHARE = 0.04
 # or where it lies this many standard deviations from what the log would have taken.
 FAR = 3.0
-NEAR_SHARES, FEWEST_NEAR, MISS_ERRORS = (0.02, 0.05, 0.1), 20, 2.5
+# Times N^(3/4): the rows nearest to a continuous action, which get a slope of their own.
+NEAR_ROWS = 1.5
+
+
+class Fit(NamedTuple):
+    """Q and the weights, by one of the three ways to fit them."""
+
+    name: str
+    actions: ActionValues
+    values: np.ndarray
+    taken: np.ndarray
+    expected: np.ndarray
+    visits: np.ndarray
+    ratios: np.ndarray
+    reweighed: Callable[[sparse.csr_array], Iterable[np.ndarray]]
+    """The weights of `Contrasts`."""
+    strays: np.ndarray
+    """As in `Coverage`, and so is `usual`."""
+    usual: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +66,7 @@ class Regressions:
     steps: int
     converged: bool
     memory: Memory = dataclasses.field(default_factory=Memory)
-    """The fits that no policy changes: of the logging policy, and of the last step's rewards."""
+    """The fits that no policy changes: of the logger, of attrition and of the last rewards."""
 
     def critics(self, decisions: Decisions, choices: Choices) -> Critics:
         if len(decisions.steps) * decisions.num_actions > MOST_CELLS:
@@ -52,181 +75,269 @@ class Regressions:
                 f"of {MOST_CELLS:,} for critics other than tables. Use a sample of the units."
             )
         inputs = inputs_of(decisions, choices)
-        if not decisions.num_actions:
-            return self._continuous(decisions, inputs, choices.table[choices.index])
-        rows, actions = np.arange(len(decisions)), decisions.actions
-        behaviour = self._behaviour(decisions, inputs.table)
-        given = choices.table[choices.index]
-        missing = choices.unspent[choices.index]
-        probs = given + missing[:, None] * behaviour
-        chances = decisions.propensities
-        ratios = probs[rows, actions] / (behaviour[rows, actions] if chances is None else chances)
-        if decisions.short:
-            name, q = self._backwards(decisions, inputs.table, probs)
-            visits = _products(decisions, ratios, (decisions.steps == 0) / len(decisions.starts))
-            visits_from = functools.partial(_each_products, decisions, ratios)
-        else:
-            name, q, (_, _, visits, visits_from) = self._flowing(decisions, inputs, ratios)
-
-        def reweighed(masses: sparse.csr_array) -> Iterator[np.ndarray]:
-            # A group's own rows need no basis, which would blur its edges.
-            onward = visits_from(ahead_of(decisions, masses.multiply(ratios - 1).tocsr()))
-            return (
-                (own + later) * ratios
-                for own, later in zip(dense_rows(masses), onward, strict=True)
-            )
-
-        rare = rare_actions(behaviour[rows], actions)
-        strays = np.sum(rare * given[rows], 1) + missing[rows]
-        coverage = Coverage(_share(strays, visits), float(rare[rows, actions].mean()))
-        found = ActionValues(q, behaviour, rows)
-        values = np.sum(probs * q, 1)
-        return self._critics(
-            decisions, name, values, q[rows, actions], visits, ratios, found, coverage, reweighed
-        )
-
-    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three:
-        direct = float(decisions.start_weights @ critics.values[decisions.starts])
-        ratio, correction = (
-            critics.weights @ decisions.log.rewards,
-            critics.weights @ critics.errors,
-        )
-        return Three(direct, float(ratio), direct + float(correction))
-
-    def _behaviour(self, decisions: Decisions, inputs: np.ndarray) -> np.ndarray:
-        """(P, A). Each of a few steps has a model of its own."""
-        behaviour, size = np.ones((len(inputs), decisions.num_actions)), len(decisions)
-        if decisions.num_actions > 1:
-            stages = decisions.steps * decisions.short
-            for stage in np.unique(stages):
-                places = stages == stage
-                actions = decisions.actions[places[:size]]
-                sample = Sample(inputs[places], actions, actions, decisions.num_actions)
-                found = self.memory.cross_fit(
-                    self.behaviours, sample, decisions.folds[places], log_loss
-                )
-                behaviour[places] = tempered(found.predictions, actions)
-        return behaviour
-
-    def _backwards(
-        self, decisions: Decisions, inputs: np.ndarray, probs: np.ndarray
-    ) -> tuple[str, np.ndarray]:
-        """Q, one step at a time from the last."""
-        q, values, names = np.zeros(probs.shape), np.zeros(len(probs)), []
-        least, most = decisions.possible_returns()
-        for step in np.unique(decisions.steps)[::-1]:
-            rows = decisions.steps == step
-            targets = decisions.log.rewards + decisions.discounts * values[decisions.ahead]
-            sample = Sample(
-                inputs[rows], decisions.actions[rows], targets[rows], decisions.num_actions
-            )
-            fit = cross_fit if names else self.memory.cross_fit
-            found = fit(self.outcomes, sample, decisions.folds[rows])
-            q[rows] = np.clip(found.predictions, least[step], most[step])
-            values[rows] = np.sum(probs[rows] * q[rows], 1)
-            names.append(found.name)
-        return " and ".join(sorted(set(names))), q
-
-    def _flowing(
-        self, decisions: Decisions, inputs: Inputs, ratios: np.ndarray
-    ) -> tuple[str, np.ndarray, Flows]:
-        """Q as a state's value on the basis, plus a model of each action's advantage over it."""
-        flows = solve_flows(
-            decisions, self.basis(inputs, effective_rows(ratios)), inputs, inputs, ratios
-        )
-        targets = decisions.log.rewards + decisions.discounts * flows.values[decisions.ahead]
-        surprises = targets - flows.logged_values
-        sample = Sample(inputs.table, decisions.actions, surprises, decisions.num_actions)
-        # With one action there is no advantage to find.
-        candidates = self.outcomes[: None if decisions.num_actions > 1 else 1]
-        found = cross_fit(candidates, sample, decisions.folds)
-        return found.name, _possible(decisions, flows.values[:, None] + found.predictions), flows
-
-    def _continuous(self, decisions: Decisions, inputs: Inputs, chosen: np.ndarray) -> Critics:
-        """The action is one more input, so the flow equation weighs it along with the state."""
-        size, folds, taken = len(decisions), decisions.folds, decisions.actions
-        centre, spread = taken.mean(0), np.where(np.ptp(taken, axis=0) > 0, taken.std(0), 1)
-        taken, chosen = (taken - centre) / spread, (chosen - centre) / spread
-        numeric = np.r_[inputs.numeric, np.ones(len(centre), bool)]
-        logged = Inputs(np.hstack([inputs.table[:size], taken]), numeric, inputs.clocks)
-        acting = Inputs(np.hstack([inputs.table, chosen]), numeric, inputs.clocks)
-        ones, zeros = np.ones(size), np.zeros(size, int)
-        basis = self.basis(logged, size)
-        q, values, visits, visits_from = solve_flows(decisions, basis, logged, acting, ones)
-
-        def reweighed(masses: sparse.csr_array) -> np.ndarray:
-            return visits_from(
-                masses @ sparse.eye_array(size, len(folds)) - ahead_of(decisions, masses)
-            )
-
-        surprises = decisions.log.rewards + decisions.discounts * values[decisions.ahead] - q
-        sample = Sample(np.vstack([logged.table, acting.table]), zeros, surprises, 1)
-        found = cross_fit(self.outcomes, sample, np.r_[folds[:size], folds])
-        q = _possible(decisions, q[:, None] + found.predictions[:size])
-        values = _possible(decisions, values[:, None] + found.predictions[size:])[:, 0]
-
-        far = np.zeros((2, size), bool)
-        for logged_part, chosen_part in zip(taken.T, chosen[:size].T, strict=True):
-            sample = Sample(inputs.table[:size], zeros, logged_part, 1)
-            usual = cross_fit(self.outcomes, sample, folds[:size]).predictions[:, 0]
-            far |= np.abs([chosen_part - usual, logged_part - usual]) > FAR * np.std(
-                logged_part - usual
-            )
-        coverage = Coverage(_share(far[0], visits), float(far[1].mean()))
-        actions = ActionValues(q, ones[:, None], np.arange(size))
-        critics = self._critics(
-            decisions, found.name, values, q[:, 0], visits, ones, actions, coverage, reweighed
-        )
-        missed = _local_miss(critics.errors, np.linalg.norm(taken - chosen[:size], axis=1))
-
-        def widened(weights: np.ndarray, unseen: np.ndarray) -> Weighting:
-            return Weighting(weights, np.append(unseen, missed * weights.sum()))
-
-        return critics._replace(
-            unseen=widened(visits, critics.unseen).unseen,
-            contrasts=lambda masses: (widened(*each) for each in critics.contrasts(masses)),
-        )
-
-    def _critics(
-        self,
-        decisions: Decisions,
-        name: str,
-        values: np.ndarray,
-        q: np.ndarray,
-        visits: np.ndarray,
-        ratios: np.ndarray,
-        actions: ActionValues,
-        coverage: Coverage,
-        reweighed: Callable[[sparse.csr_array], Iterable[np.ndarray]],
-    ) -> Critics:
-        errors = decisions.log.rewards + decisions.discounts * values[decisions.ahead] - q
-        on_basis = not (decisions.short and decisions.num_actions)
+        losses = Losses(decisions, inputs.table, self.outcomes, self.behaviours)
+        attrition = self._attrition(losses)
+        way = self._discrete if decisions.num_actions else self._continuous
+        fit, on_basis = way(inputs, choices, losses, attrition), decisions.on_basis
+        targets = attrition.targets(decisions.discounts, fit.values[decisions.ahead], fit.expected)
+        errors, weights = targets - fit.taken, fit.visits * fit.ratios
 
         def weighting(weights: np.ndarray) -> Weighting:
-            # The bias that two approximate critics share shows in no row. Their quarrel stands in.
+            # The bias that two approximate critics share shows in no row. So the correction,
+            # which is their disagreement, inflates the variance.
             return Weighting(weights, on_basis * np.array([weights @ errors / 2**0.5]))
 
+        reached = arrivals(decisions, weights * attrition.staying)
+        unknown = attrition.chances < RARE_SHARE * attrition.chances.mean()
+        uncovered = min(share_of(fit.strays, reached) + share_of(unknown, weights), 1)
         return Critics(
-            name,
-            values,
-            errors,
-            visits * ratios,
-            errors,
-            visits,
-            actions,
-            coverage,
-            lambda masses: map(weighting, reweighed(masses)),
-            unseen=weighting(visits * ratios).unseen,
+            name=fit.name,
+            values=fit.values,
+            taken=fit.taken,
+            errors=errors,
+            weights=weights,
+            noise=errors,
+            visits=fit.visits,
+            ratios=fit.ratios,
+            attrition=attrition,
+            expected=fit.expected,
+            actions=fit.actions,
+            coverage=Coverage(uncovered, fit.usual, strays=fit.strays),
+            contrasts=lambda masses: map(weighting, fit.reweighed(masses)),
+            unseen=weighting(weights).unseen,
             markov=on_basis,
             steps=self.steps,
             converged=self.converged,
         )
 
+    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three:
+        direct = float(decisions.start_weights @ critics.values[decisions.starts])
+        ratio = float(critics.weights @ critics.attrition.rewards)
+        return Three(direct, ratio, direct + float(critics.weights @ critics.errors))
+
+    def _attrition(self, losses: Losses) -> Attrition:
+        decisions, log = losses.decisions, losses.decisions.log
+        if log.missing is None and log.censored is None:
+            return losses.attrition()
+        data = losses.inputs, decisions.actions, log.rewards, log.missing, log.censored
+        return self.memory.recall("attrition", data, losses.attrition)
+
+    def _behaviour(self, decisions: Decisions, inputs: np.ndarray) -> np.ndarray:
+        """(P, A)."""
+        if decisions.num_actions == 1:
+            return np.ones((len(inputs), 1))
+        stages, parts = decisions.stages, []
+        for stage in np.unique(stages):
+            places = stages == stage
+            rows, folds = places[: len(decisions)], decisions.folds[places]
+            actions, masses = decisions.actions[rows], decisions.masses[rows]
+            sample = Sample(inputs[places], actions, actions, decisions.num_actions, masses)
+            fit = functools.partial(probabilities, self.behaviours, sample, folds)
+            parts.append(self.memory.recall("behaviour", (*sample, folds), fit))
+        return _merged(parts, stages)
+
+    def _discrete(
+        self, inputs: Inputs, choices: Choices, losses: Losses, attrition: Attrition
+    ) -> Fit:
+        decisions = losses.decisions
+        rows, actions, chances = (
+            np.arange(len(decisions)),
+            decisions.actions,
+            decisions.propensities,
+        )
+        policy = Policy(choices, behaviour := self._behaviour(decisions, inputs.table))
+        modelled = behaviour[rows, actions].astype(float)
+        index = choices.index[rows]
+        own = choices.table[index, actions] + choices.unspent[index] * modelled
+        ratios = own / (modelled if chances is None else chances)
+        if decisions.short:
+            name, q, values, expected = self._backwards(policy, losses, attrition)
+            onward = ratios * attrition.staying
+            visits = _products(decisions, onward, decisions.start_masses)
+            visits_from = functools.partial(_each_products, decisions, onward)
+        else:
+            name, q, visits, visits_from = self._flowing(inputs, ratios, losses, attrition)
+            values = policy.means(np.arange(len(q)), q)
+            expected = losses.expected(attrition, values)
+
+        def reweighed(masses: sparse.csr_array) -> Iterator[np.ndarray]:
+            # A group's own rows need no basis, which would blur its edges.
+            leaving = masses.multiply((ratios - 1) * attrition.staying).tocsr()
+            return (
+                (own + later) * ratios
+                for own, later in zip(
+                    dense_rows(masses), visits_from(ahead_of(decisions, leaving)), strict=True
+                )
+            )
+
+        floors = _rare_below(actions, decisions.num_actions)
+        return Fit(
+            name,
+            ActionValues(q, behaviour, rows),
+            values,
+            q[rows, actions].astype(float),
+            expected,
+            visits,
+            ratios,
+            reweighed,
+            policy.strays(floors),
+            float(np.mean(modelled < floors[actions])),
+        )
+
+    def _backwards(
+        self, policy: "Policy", losses: Losses, attrition: Attrition
+    ) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
+        """Q, Qbar and the expected Qbar ahead, one step at a time from the last."""
+        decisions, parts, names = losses.decisions, [], []
+        values, expected = np.zeros((2, len(decisions)))
+        least, most = decisions.possible_returns()
+        for step in np.unique(decisions.steps)[::-1]:
+            rows = np.flatnonzero(at_step := decisions.steps == step)
+            expected[rows] = losses.expected(attrition, values, at_step)[rows]
+            targets = attrition.targets(decisions.discounts, values[decisions.ahead], expected)
+            sample = Sample(
+                losses.inputs, decisions.actions, targets, decisions.num_actions, decisions.masses
+            ).select(rows)
+            fit = functools.partial(
+                cross_fit, self.outcomes, sample, folds := decisions.folds[rows]
+            )
+            found = fit() if names else self.memory.recall("rewards", (*sample, folds), fit)
+            q = np.clip(found.predictions, least[step], most[step], out=found.predictions)
+            values[rows] = policy.means(rows, q)
+            parts.insert(0, q)
+            names.append(found.name)
+        return " and ".join(sorted(set(names))), _merged(parts, decisions.steps), values, expected
+
+    def _flowing(
+        self, inputs: Inputs, ratios: np.ndarray, losses: Losses, attrition: Attrition
+    ) -> tuple[str, np.ndarray, np.ndarray, Callable[[sparse.csr_array], np.ndarray]]:
+        """Q as a state's value on the basis, plus a model of each action's advantage over it."""
+        decisions, masses = losses.decisions, losses.decisions.masses
+        measure = masses * ratios * attrition.staying
+        basis = self.basis(inputs, effective_rows(measure))
+        flows = solve_flows(decisions, basis, inputs, inputs, measure, attrition.rewards)
+        surprises = _first_targets(losses, attrition, flows.values) - flows.logged_values
+        sample = Sample(inputs.table, decisions.actions, surprises, decisions.num_actions, masses)
+        # With one action there is no advantage to find.
+        candidates = self.outcomes[: None if decisions.num_actions > 1 else 1]
+        name, q, _ = cross_fit(candidates, sample, decisions.folds)
+        q += flows.values[:, None]
+        return (
+            name,
+            _possible(decisions, q),
+            masses * flows.visits,
+            lambda starts: masses * flows.visits_from(starts),
+        )
+
+    def _continuous(
+        self, inputs: Inputs, choices: Choices, losses: Losses, attrition: Attrition
+    ) -> Fit:
+        """The action is one more input, so the flow equation weighs it along with the state.
+
+        Over a few steps, so is its distance from the policy's: no smooth basis can follow a cusp.
+        """
+        decisions, masses = losses.decisions, losses.decisions.masses
+        size, folds, zeros = len(decisions), decisions.folds, np.zeros(len(decisions), int)
+        taken, chosen = standard_actions(decisions, choices)
+        near, at = _nearness(taken - chosen[:size]) if decisions.short else (taken[:, :0], [])
+        numeric = np.r_[inputs.numeric, np.ones(taken.shape[1], bool), np.zeros(len(at), bool)]
+        logged = Inputs(np.hstack([inputs.table[:size], taken, near]), numeric, inputs.clocks)
+        acting = logged._replace(
+            table=np.hstack([inputs.table, chosen, np.tile(at, (len(folds), 1))])
+        )
+        basis, measure = self.basis(logged, size), masses * attrition.staying
+        flows = solve_flows(decisions, basis, logged, acting, measure, attrition.rewards)
+
+        def reweighed(starts: sparse.csr_array) -> np.ndarray:
+            leaving = ahead_of(decisions, starts.multiply(attrition.staying).tocsr())
+            return masses * flows.visits_from(starts @ sparse.eye_array(size, len(folds)) - leaving)
+
+        surprises = _first_targets(losses, attrition, flows.values) - flows.logged_values
+        sample = Sample(np.vstack([logged.table, acting.table]), zeros, surprises, 1, masses)
+        found = cross_fit(self.outcomes, sample, np.r_[folds[:size], folds])
+        q = _possible(decisions, flows.logged_values[:, None] + found.predictions[:size])
+        values = _possible(decisions, flows.values[:, None] + found.predictions[size:])[:, 0]
+
+        strays, unusual = np.zeros(len(folds), bool), np.zeros(size, bool)
+        for logged_part, chosen_part in zip(taken.T, chosen.T, strict=True):
+            sample = Sample(inputs.table, zeros, logged_part, 1)
+            usual = cross_fit(self.outcomes, sample, folds).predictions[:, 0]
+            far = FAR * np.std(logged_part - usual[:size])
+            strays |= np.abs(chosen_part - usual) > far
+            unusual |= np.abs(logged_part - usual[:size]) > far
+        return Fit(
+            found.name,
+            ActionValues(q, np.ones((size, 1)), np.arange(size)),
+            values,
+            q[:, 0],
+            losses.expected(attrition, values),
+            masses * flows.visits,
+            np.ones(size),
+            reweighed,
+            1.0 * strays,
+            float(unusual.mean()),
+        )
+
+
+class Policy(NamedTuple):
+    """A policy's probabilities, a few places at a time since there may be many actions."""
+
+    choices: Choices
+    behaviour: np.ndarray
+
+    def means(self, places: np.ndarray, q: np.ndarray) -> np.ndarray:
+        """Of `q`, which has a row for each of `places`."""
+        means, unspent = np.empty(len(places)), self.choices.unspent
+        for part in chunks(np.arange(len(places))):
+            index = self.choices.index[places[part]]
+            probs = self.choices.table[index] + unspent[index, None] * self.behaviour[places[part]]
+            means[part] = np.einsum("na,na->n", probs, q[part])
+        return means
+
+    def strays(self, floors: np.ndarray) -> np.ndarray:
+        """(P,): the share that it gives to actions whose logged chance is below their floor."""
+        table, index = self.choices.table, self.choices.index
+        parts = chunks(np.arange(len(index)))
+        rare = [np.sum(table[index[p]] * (self.behaviour[p] < floors), 1) for p in parts]
+        return np.concatenate(rare) + self.choices.unspent[index]
+
+
+def standard_actions(decisions: Decisions, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
+    """The log's continuous actions and the policy's, in the log's standard deviations."""
+    taken = decisions.actions
+    centre, spread = taken.mean(0), np.where(np.ptp(taken, axis=0) > 0, taken.std(0), 1)
+    return (taken - centre) / spread, (choices.table[choices.index] - centre) / spread
+
 
 def rare_actions(behaviour: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """(N, A): the actions that the log as good as never takes in a row's state."""
-    counts = np.bincount(actions, minlength=behaviour.shape[1])
-    return (behaviour < RARE_SHARE * counts / len(actions)) | (counts == 0)
+    return behaviour < _rare_below(actions, behaviour.shape[1])
+
+
+def _nearness(misses: np.ndarray) -> tuple[np.ndarray, list[float]]:
+    """(N, 2): the distance from the policy's action, and a hinge in it. And both at distance 0."""
+    distances = np.linalg.norm(misses, axis=1)
+    reach = np.quantile(distances, min(NEAR_ROWS * len(misses) ** -0.25, 1)) or 1.0
+    return np.column_stack([distances, np.maximum(1 - distances / reach, 0)]), [0.0, 1.0]
+
+
+def _rare_below(actions: np.ndarray, count: int) -> np.ndarray:
+    counts = np.bincount(actions, minlength=count)
+    return np.where(counts > 0, RARE_SHARE * counts / len(actions), np.inf)
+
+
+def _merged(parts: list[np.ndarray], stages: np.ndarray) -> np.ndarray:
+    """Each stage's rows, back in the places' order. A lone stage's are not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts)[np.argsort(np.argsort(stages, kind="stable"))]
+
+
+def _first_targets(losses: Losses, attrition: Attrition, values: np.ndarray) -> np.ndarray:
+    """(N,): r + g V(s') for the values on a basis, which the simplest model can follow."""
+    decisions, simplest = losses.decisions, losses._replace(outcomes=losses.outcomes[:1])
+    expected = simplest.expected(attrition, values)
+    return attrition.targets(decisions.discounts, values[decisions.ahead], expected)
 
 
 def _products(decisions: Decisions, ratios: np.ndarray, masses: np.ndarray) -> np.ndarray:
@@ -244,24 +355,6 @@ def _each_products(
     return (_products(decisions, ratios, each) for each in dense_rows(masses))
 
 
-def _local_miss(errors: np.ndarray, distances: np.ndarray) -> float:
-    """The mean error of the rows nearest to the policy's action, where that is clearly not 0.
-
-    It shows a peak or a step that the critics have smoothed away.
-    """
-    nearest = errors[np.argsort(distances)]
-    samples = (nearest[: max(int(share * len(errors)), FEWEST_NEAR)] for share in NEAR_SHARES)
-    clear = (
-        each for each in samples if abs(each.mean()) * len(each) ** 0.5 > MISS_ERRORS * each.std()
-    )
-    return max((float(each.mean()) for each in clear), key=abs, default=0.0)
-
-
 def _possible(decisions: Decisions, q: np.ndarray) -> np.ndarray:
     least, most = (each[decisions.steps[: len(q)], None] for each in decisions.possible_returns())
-    return np.clip(q, least, most)
-
-
-def _share(flags: np.ndarray, visits: np.ndarray) -> float:
-    visits = np.maximum(visits, 0)
-    return float(flags @ visits / (visits.sum() or 1))
+    return np.clip(q, least, most, out=q)

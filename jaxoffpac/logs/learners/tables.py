@@ -18,9 +18,11 @@ from jaxoffpac.logs.learners.protocol import (
     Choices,
     Coverage,
     Critics,
+    Learner,
     Three,
     Weighting,
     dense_rows,
+    share_of,
 )
 from jaxoffpac.logs.structure import Decisions
 
@@ -42,16 +44,21 @@ class Cells(NamedTuple):
         for division in (decisions.steps, choices.index * choices.is_shown):
             if division.any():
                 cells = crossed(cells, division)
-        index = np.zeros(cells.max() + 1, int)
-        index[cells] = choices.index
+        index = np.zeros(cells.max() + 1 + (log.censored is not None), int)
+        index[cells], ahead = choices.index, cells[decisions.ahead]
+        if log.censored is not None:  # They lead to one more cell, about which nothing is known.
+            ahead[log.censored] = len(index) - 1
         rows = Rows(
             (len(index), decisions.num_actions),
             cells[: len(log)],
             decisions.actions,
             log.rewards,
-            cells[decisions.ahead],
+            ahead,
             log.terminated,
             decisions.propensities,
+            log.sampling_weights,
+            log.missing,
+            log.censored,
         )
         return cls(rows, choices.table[index], cells)
 
@@ -66,13 +73,19 @@ class Cells(NamedTuple):
 class Tables:
     steps: int
     """The most iterations that a solve may take."""
+    with_history: Learner | None = None
+    """What takes over where the past matters, which would divide the cells too finely."""
 
     def critics(self, decisions: Decisions, choices: Choices) -> Critics:
+        if decisions.history and self.with_history:
+            return self.with_history.critics(decisions, choices)
         cells = Cells.of(decisions, choices)
         rows, model = cells.rows, EmpiricalModel(cells.rows, decisions.gamma)
         found = model.solve(cells.probs, cells.masses(decisions), self.steps)
         weights = found.flow.ravel()[rows.pairs] * model.shares
-        errors = found.td_errors(rows, model.gamma)
+        attrition, ahead = model.attrition, found.values[rows.next_states]
+        expected, taken = model.expected(ahead), found.q.ravel()[rows.pairs]
+        errors = attrition.targets(decisions.discounts, ahead, expected) - taken
         # A row that returns to its state inflates its own weight, which would go with the row.
         loops = (rows.next_states == rows.states) & ~rows.terminated
         kept = 1 - loops * model.gamma * weights / np.maximum(found.visits[rows.states], 1e-300)
@@ -81,24 +94,35 @@ class Tables:
         def contrasts(masses: sparse.csr_array) -> Iterator[Weighting]:
             for own in dense_rows(masses):
                 here = np.bincount(rows.states, own, rows.shape[0])
-                there = np.bincount(rows.next_states, own * decisions.discounts, rows.shape[0])
+                onward = own * decisions.discounts * attrition.staying
+                there = np.bincount(rows.next_states, onward, rows.shape[0])
                 flow, uncovered = found.flow_from(here - there)
                 yield Weighting(
                     flow.ravel()[rows.pairs] * model.shares, typical * uncovered.ravel()
                 )
 
+        masses = decisions.masses
+        visits = masses * found.visits[rows.states] / np.bincount(rows.states, masses)[rows.states]
+        logged = model.behaviour.ravel()[rows.pairs]
+        unknown = weights * (attrition.chances == 0)
+        coverage = _coverage(model.counts, found, share_of(attrition.chances == 0, weights))
         return Critics(
-            "tables",
-            found.values[cells.places],
-            errors,
-            weights,
-            noise,
-            (found.visits / np.maximum(model.counts.sum(1), 1))[rows.states],
-            ActionValues(found.q, model.behaviour, rows.states),
-            _coverage(model.counts, found),
-            contrasts,
+            name="tables",
+            values=found.values[cells.places],
+            taken=taken,
+            errors=errors,
+            weights=weights,
+            noise=noise,
+            visits=visits,
+            ratios=cells.probs.ravel()[rows.pairs] / logged,
+            attrition=attrition,
+            expected=expected,
+            actions=ActionValues(found.q, model.behaviour, rows.states),
+            coverage=coverage,
+            contrasts=contrasts,
             # As if each unseen pair were known from one typical row.
-            unseen=typical * found.uncovered.ravel(),
+            unseen=typical
+            * (found.uncovered.ravel() + np.bincount(rows.pairs, unknown, found.q.size)),
             markov=True,
             tabular=True,
             kept=kept,
@@ -108,6 +132,8 @@ class Tables:
 
     def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
         """Tables from some folds, scored on the others. On their own rows all three are equal."""
+        if decisions.history and self.with_history:
+            return self.with_history.estimators(decisions, choices, critics)
         cells, gamma = Cells.of(decisions, choices), decisions.gamma
         even = decisions.folds[: len(decisions)] % 2 == 0
         if even.all():
@@ -123,7 +149,7 @@ class Tables:
             # The ratio's denominator is the scored half's own d, and its total is kept.
             weights = normalised(found.flow.ravel()[scored.pairs] * other.shares) * found.flow.sum()
             direct, correction = found.values @ masses, weights @ found.td_errors(scored, gamma)
-            estimates.append((direct, weights @ scored.rewards, direct + correction))
+            estimates.append((direct, weights @ other.attrition.rewards, direct + correction))
         return Three(*np.mean(estimates, 0).tolist())
 
 
@@ -137,13 +163,15 @@ def _fresh_errors(
     """
     state_means = (model.behaviour * found.q).sum(1, keepdims=True)
     surprises = errors + (found.q - state_means).ravel()[rows.pairs]
-    others = np.maximum(1 - model.shares, 1e-12)
-    fresh = np.where(model.shares < 1, errors / np.sqrt(others), kept * surprises)
+    leverages = model.shares * model.attrition.observed
+    others = np.maximum(1 - leverages, 1e-12)
+    fresh = np.where(leverages < 1 - 1e-9, errors / np.sqrt(others), kept * surprises)
     return fresh, float(np.mean(surprises**2)) ** 0.5
 
 
-def _coverage(counts: np.ndarray, found: Solution) -> Coverage:
-    uncovered = min(float(found.uncovered.sum() / (found.visits.sum() or 1)), 1.0)
+def _coverage(counts: np.ndarray, found: Solution, unobserved: float) -> Coverage:
+    """`unobserved` is the share of the policy's pairs whose rewards are all missing."""
+    uncovered = min(float(found.uncovered.sum() / (found.visits.sum() or 1)) + unobserved, 1.0)
     bands = np.digitize(counts, list(SUPPORT_BANDS.values())).ravel() - 1
     logged, policy = (
         normalised(np.bincount(bands, mass.ravel(), len(SUPPORT_BANDS)))

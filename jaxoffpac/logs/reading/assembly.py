@@ -45,7 +45,7 @@ def read_log(source: object, **layout: Any) -> Log:
 
 
 def as_log(source: object) -> Log:
-    return (source if isinstance(source, Log) else read_log(source)).uncensored()
+    return source if isinstance(source, Log) else read_log(source)
 
 
 def _divide(table: Table, named: Roles) -> tuple[Roles, Episodes]:

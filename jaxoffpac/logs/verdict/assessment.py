@@ -7,30 +7,25 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.encoding import feature_columns
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
-from jaxoffpac.logs.learners.protocol import Choices, Critics, Learner, Three, effective_rows
+from jaxoffpac.logs.learners.inputs import is_identifier
+from jaxoffpac.logs.learners.protocol import Choices, Critics, Learner, Three
 from jaxoffpac.logs.log import Log
-from jaxoffpac.logs.structure import Decisions, step_numbers
+from jaxoffpac.logs.structure import Decisions
 from jaxoffpac.logs.summary import summarise
-from jaxoffpac.logs.verdict import critic_checks, scores
+from jaxoffpac.logs.verdict import bias, critic_checks, scores
+from jaxoffpac.logs.verdict.conditions import listing
 from jaxoffpac.logs.verdict.groups import explain
 from jaxoffpac.logs.verdict.intervals import Estimate, Interval, widest
+from jaxoffpac.logs.verdict.leakage import refuse_hindsight
 from jaxoffpac.logs.verdict.log_checks import log_warnings
+from jaxoffpac.logs.verdict.logged import logged_value, logging_critics
+from jaxoffpac.logs.verdict.overlap import counted_coverage
 from jaxoffpac.logs.verdict.report import Report
 from jaxoffpac.logs.verdict.sensitivity import sensitivity_of
 
 MAX_OMITTED_SHARE = 0.05
-# The critics may miss the logged return by so many standard errors, or so much of the gain's.
-MISS_ERRORS, MISS_SHARE = 3.3, 0.5
-STEP_ERRORS = 2.0
-CAVEAT = (
-    "Over a long horizon the critics only approximate the states' values. The intervals cannot "
-    "see a bias that both critics share, and then cover the truth less often."
-)
-CONTINUOUS_CAVEAT = (
-    "No row takes exactly the policy's action, so the critics smooth over nearby ones. The "
-    "intervals can miss a sharp peak or step there, and then cover the truth less often."
-)
 COPIED = (
     "The policy takes the logged action in every row, so it was taken to be the logging policy."
 )
@@ -56,13 +51,12 @@ class Baseline:
 
     @functools.cached_property
     def logged(self) -> Estimate:
-        return scores.logged_value(self.decisions, self.learner)
+        return logged_value(self.decisions, self.learner, lambda: self.critics)
 
     @functools.cached_property
-    def modelled(self) -> Estimate:
-        """The logging policy, valued like any other."""
-        critics = scores.logging_critics(self.decisions, self.learner)
-        return scores.policy_value(self.decisions, critics)
+    def critics(self) -> Critics:
+        """Of the logging policy, valued like any other."""
+        return logging_critics(self.decisions, self.learner)
 
     @functools.cached_property
     def warnings(self) -> list[str]:
@@ -108,22 +102,22 @@ def appraise(
     if choices.copies_the_log(decisions):
         return _as_logged(baseline)
     log, units = decisions.log, decisions.log.units
-    critics = learner.critics(decisions, choices)
+    refuse_hindsight(decisions, choices)
+    decisions, _, critics, _ = subject = bias.fitted(decisions, choices, learner)
     value, logged = scores.policy_value(decisions, critics), baseline.logged
     if not np.isfinite([value.mean, logged.mean]).all():
         raise InputError("The critics diverged on this log. Lower gamma, or try --learner linear.")
-    surprises = scores.extreme_surprises(whole, log, critics.noise)
+    errors = (each.standard_error(units) for each in (value, value.minus(logged)))
+    shifts, biased = bias.checked(subject, min(errors))
+    critics = critics._replace(
+        unseen=np.r_[critics.unseen, shifts], coverage=counted_coverage(decisions, choices, critics)
+    )
+    value, surprises = scores.policy_value(decisions, critics), _surprises(whole, log, critics)
     leads = [value.minus(logged)]
-
-    warnings, notes = [*baseline.warnings], _notes(whole, decisions, critics)
+    warnings, notes = [*baseline.warnings, *biased], _notes(whole, decisions, critics)
     if critics.markov and decisions.horizon != 1 and scores.has_returns(log):
         # The logging policy is valued like any other, so that the critics' fault is no gain.
-        leads.append(paired := value.minus(baseline.modelled))
-        # A model's miss may be its own bias, whatever else could explain it.
-        is_excused = critics.tabular and not _errs_by_step(decisions, critics)
-        if not is_excused and (missed := _missed(baseline.modelled, logged, value, units)):
-            warnings.append(missed)
-            value, leads = value._replace(mean=logged.mean + paired.mean), [paired]
+        leads.append(value.minus(scores.policy_value(decisions, baseline.critics)))
     interval, three = (
         value.interval(units, surprises),
         learner.estimators(decisions, choices, critics),
@@ -147,7 +141,6 @@ def appraise(
         changes=[],
         log=summarise(whole) | {"assumptions": notes},
         settings={},
-        caveats=_caveats(decisions, critics),
     )
     return Appraisal(report, value, leads, critics, surprises)
 
@@ -155,7 +148,7 @@ def appraise(
 def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int) -> Report:
     """The logged return alone: on the rows that chose it, a policy looks better than it is."""
     log = decisions.log
-    logged = scores.logged_value(decisions, choose_learner(wanted, decisions, choices, steps))
+    logged = Baseline(log, decisions, choose_learner(wanted, decisions, choices, steps)).logged
     surprises = scores.extreme_surprises(log, log, log.rewards - log.rewards.mean())
     interval = _possible(logged.interval(log.units, surprises), log, decisions)
     words, groups, changes, _ = explain(decisions, choices)
@@ -177,8 +170,8 @@ def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int)
 def _as_logged(baseline: Baseline) -> Appraisal:
     """A policy that did just what was logged has earned just what was logged."""
     whole, decisions, logged = baseline.whole, baseline.decisions, baseline.logged
-    critics = scores.logging_critics(decisions, baseline.learner)
-    surprises = scores.extreme_surprises(whole, decisions.log, critics.noise)
+    critics = baseline.critics
+    surprises = _surprises(whole, decisions.log, critics)
     interval = _possible(logged.interval(decisions.log.units, surprises), whole, decisions)
     notes = [*_notes(whole, decisions, critics), COPIED]
     report = Report(
@@ -195,30 +188,10 @@ def _as_logged(baseline: Baseline) -> Appraisal:
     return Appraisal(report, logged, [no_lead], critics, surprises)
 
 
-def _errs_by_step(decisions: Decisions, critics: Critics) -> bool:
-    """Whether the discounted TD errors fail to cancel, as a right Q's do under any logger.
-
-    If they do cancel, a miss only shows that the log mixes several logging policies.
-    """
-    discounts = decisions.gamma ** step_numbers(decisions.log)
-    terms = (discounts - discounts.mean()) * (critics.errors - critics.errors.mean())
-    totals = np.bincount(decisions.log.units, terms)
-    return bool(abs(totals.sum()) >= STEP_ERRORS * totals.std() * len(totals) ** 0.5)
-
-
-def _missed(modelled: Estimate, logged: Estimate, value: Estimate, units: np.ndarray) -> str | None:
-    miss, gain_error = modelled.minus(logged), value.minus(logged).standard_error(units)
-    rounding = 1e-6 * abs(logged.mean)
-    if abs(miss.mean) <= max(
-        MISS_ERRORS * miss.standard_error(units), MISS_SHARE * gain_error, rounding
-    ):
-        return None
-    return (
-        f"Valued like any other, the logging policy earns {modelled.mean:.4g}, but the log shows "
-        f"{logged.mean:.4g}. Check how episodes end (--terminated, --last-row), and that the state "
-        "holds all that decides it, such as the step, and no identifier. If both hold, the critics "
-        "are biased or the log mixes several policies."
-    )
+def _surprises(whole: Log, log: Log, critics: Critics) -> tuple[float, float]:
+    """A pseudo-outcome's inverse weight counts as the row's weight, not as its surprise."""
+    errors = critics.noise / np.maximum(critics.attrition.observed, 1)
+    return scores.extreme_surprises(whole, log, errors)
 
 
 def _possible(interval: Interval, whole: Log, decisions: Decisions) -> Interval:
@@ -242,16 +215,18 @@ def _notes(whole: Log, decisions: Decisions, critics: Critics) -> list[str]:
         notes.append(
             f"Episodes terminate by step {decisions.horizon:,}, so the critics see the step."
         )
+    if decisions.history:
+        seen = listing([each.name for each in decisions.history])
+        notes.append(f"Outcomes depend on the past, so the critics also see {seen}.")
+    for column in feature_columns(log.schema, decisions.places):
+        if column.labels is not None and is_identifier(column, decisions):
+            notes.append(
+                f"Most labels of '{column.name}' occur in one {kind.removesuffix('s')} only, so "
+                "the estimates are not adjusted for it."
+            )
     if log.propensities is not None and not decisions.num_actions:
         notes.append("The propensities were not used: they apply to discrete actions only.")
     return notes
-
-
-def _caveats(decisions: Decisions, critics: Critics) -> tuple[str, ...]:
-    if decisions.short and not decisions.num_actions:
-        return (CONTINUOUS_CAVEAT,)
-    is_approximate = critics.markov and not critics.tabular and decisions.horizon != 1
-    return (CAVEAT,) * is_approximate
 
 
 def _diagnostics(decisions: Decisions, critics: Critics, three: Three | None) -> dict:
@@ -261,7 +236,7 @@ def _diagnostics(decisions: Decisions, critics: Critics, three: Three | None) ->
         "horizon": decisions.horizon,
         "uncovered_share": critics.coverage.uncovered,
         "uncovered_limit": critic_checks.uncovered_limit(critics),
-        "effective_sample_size": effective_rows(critics.weights),
+        "effective_sample_size": critic_checks.effective_sample_size(critics),
         "support": critics.coverage.support,
         "critics": critics.name,
         "critics_converged": critics.converged,

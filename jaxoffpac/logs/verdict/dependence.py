@@ -33,6 +33,16 @@ def dependence(residuals: np.ndarray, groups: np.ndarray) -> Dependence:
     return Dependence(float(special.chdtrc(freedom, statistic)), max(float(share), 0.0))
 
 
+def trend(residuals: np.ndarray, values: np.ndarray) -> Dependence:
+    """A score test of a linear term, as cautious as `dependence`."""
+    residuals, values = residuals - residuals.mean(), values - values.mean()
+    terms, total = residuals * values, (residuals @ residuals) * (values @ values)
+    if total == 0:
+        return Dependence(1.0, 0.0)
+    statistic = terms.sum() ** 2 / max(terms @ terms, total / len(terms))
+    return Dependence(float(special.chdtrc(1, statistic)), float(terms.sum() ** 2 / total))
+
+
 def across_units(residuals: np.ndarray, groups: np.ndarray, units: np.ndarray) -> Dependence:
     """`dependence`, where a unit's rows in one group are a single piece of evidence."""
     cells = crossed(units, groups)

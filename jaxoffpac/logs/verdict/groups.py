@@ -118,13 +118,12 @@ def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
 
 def _advantages(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): Qbar(s) - Q(s, a)."""
-    ahead = decisions.discounts * critics.values[decisions.ahead]
-    return critics.values[: len(decisions)] - decisions.log.rewards - ahead + critics.errors
+    return critics.values[: len(decisions)] - critics.taken
 
 
 def _row_gains(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): each row's own doubly robust gain, as far as its own step can correct it."""
-    ratios = critics.weights / np.where(critics.visits == 0, np.inf, critics.visits)
+    ratios = critics.ratios
     return (
         _advantages(decisions, critics) + (ratios * bool(decisions.num_actions) - 1) * critics.noise
     )

@@ -51,6 +51,9 @@ class Estimate(NamedTuple):
             self.unseen_variance + other.unseen_variance,
         )
 
+    def plus(self, other: "Estimate") -> "Estimate":
+        return Estimate(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))  # pyright: ignore
+
     def standard_error(self, units: np.ndarray) -> float:
         return float(np.sum(np.bincount(units, self.influence) ** 2) + self.unseen_variance) ** 0.5
 

@@ -8,7 +8,6 @@ from jaxoffpac.logs.encoding import feature_columns, named_columns, state_column
 from jaxoffpac.logs.log import PRIVATE_SHARE, Log, States
 from jaxoffpac.logs.structure import find_horizon, has_propensities, step_numbers
 from jaxoffpac.logs.verdict.dependence import bands, dependence, strongest
-from jaxoffpac.logs.verdict.memory import is_confounded_by_the_past
 
 SIMULTANEOUS_SHARE = 0.01
 DOUBLED_SHARE = 0.1
@@ -27,12 +26,6 @@ def log_warnings(log: Log, gamma: float) -> list[str]:
         found.append(
             "The log was read as one trajectory, but its states show no dependence on the row "
             "before. If each row is a decision of its own, add --one-step."
-        )
-    if is_confounded_by_the_past(log):
-        found.append(
-            "Within a state, the row before predicts both the logged action and its reward, so an "
-            "action may get the credit for the past. Add the last action and reward, or what lies "
-            "behind them, to --state or --features."
         )
     if log.terminated.all() and log.rewards.any() and np.ptp(log.rewards) == 0:
         found.append(

@@ -115,11 +115,12 @@ def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Expose
     if decisions.num_actions:
         actions, chances = decisions.actions, decisions.propensities
         chances = known.behaviour[known.rows, actions] if chances is None else chances
-    weights = np.maximum(critics.weights, 0)
+    weights = np.maximum(critics.visits * critics.ratios, 0) * critics.attrition.observed
     weights = weights / (weights.sum() or 1) * (1 - chances)
     rows, total = np.flatnonzero(weights > 0), weights[weights > 0].sum()
     rows = np.random.default_rng(0).choice(rows, min(len(rows), MOST_ROWS), replace=False)
-    sizes = np.abs(critics.noise)
+    residuals = critics.noise / np.maximum(critics.attrition.observed, 1)
+    sizes = np.abs(residuals)
     usual = float(np.average(sizes[rows], weights=weights[rows])) if len(rows) else 0.0
     outcomes, cells, spreads = decisions.log.rewards[rows], None, np.zeros(len(rows))
     means = known.q[known.rows[rows], actions[rows]]
@@ -141,7 +142,7 @@ def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Expose
         outcomes,
         weights[rows] * total / (weights[rows].sum() or 1),
         means,
-        critics.noise[rows],
+        residuals[rows],
         np.maximum(spreads, LEAST_SPREAD * usual or 1),
         actions[rows],
         cells,

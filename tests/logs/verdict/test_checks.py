@@ -11,6 +11,10 @@ def warnings(frame, gamma=None, always=1, **layout):
     return " ".join(jo.evaluate(jo.read_log(frame, **layout), always=always, gamma=gamma).warnings)
 
 
+def holds(interval, truth):
+    return interval.low <= truth <= interval.high
+
+
 def decisions(size=3_000, seed=0, **columns):
     rng = np.random.default_rng(seed)
     drawn = {"state": rng.integers(4, size=size), "action": rng.integers(2, size=size)}
@@ -90,21 +94,25 @@ def test_states_that_leave_out_the_past():
     assert warnings(frame, 0.9) == ""
     before = frame.groupby("episode").action.shift(fill_value=0)
     delayed = frame.assign(reward=frame.reward + 2 * before, before=before)
-    assert "the state or action before" in warnings(delayed, 0.9)
     assert warnings(delayed, 0.9, state=["state", "before"]) == ""
     step = frame.groupby("episode").cumcount()
-    assert "the step of the episode" in warnings(
-        frame.assign(reward=frame.reward + 2 * (step == 0)), 0.9
-    )
+    early = frame.assign(reward=frame.reward + 2 * (step == 0))
+    for rows, truth in (delayed, 2 * 0.72 / (1 - 0.72)), (early, 2):
+        report = jo.evaluate(rows, always=1, gamma=0.9)
+        assert report.trusted
+        assert holds(report.value, truth)
+        assert "critics also see" in " ".join(report.log["assumptions"])
+    table = jo.evaluate(delayed, always=1, gamma=0.9, learner="table")
+    assert "not Markov: outcomes depend on the action" in " ".join(table.warnings)
 
 
-def test_critics_that_miss_the_logged_return_claim_no_gain():
+def test_episodes_that_end_by_their_age_show_no_false_gain():
     lengths = 4 + np.random.default_rng(0).poisson(1, 1_500)
     lengths[0] = 30  # So that there is no horizon to be recognised.
     frame = episodes(lengths).assign(reward=lambda rows: rows.reward - 3)
     report = jo.evaluate(frame, always=1, gamma=0.9)
-    assert "the logging policy earns" in " ".join(report.warnings)
-    assert report.gain.low < 0 < report.gain.high
+    assert holds(report.value, np.mean(-3 * (1 - 0.9**lengths) / 0.1))
+    assert holds(report.gain, 0)
 
 
 @pytest.mark.parametrize(
@@ -148,13 +156,9 @@ def test_a_reward_that_an_earlier_action_earned(continuous):
         return jo.evaluate(log, always=1, gamma=1, learner="linear")
 
     assert report(frame).trusted
-    assert "not Markov" in " ".join(report(frame.assign(reward=delayed)).warnings)
-
-
-def test_continuous_actions_have_a_caveat_even_in_one_step():
-    frame = decisions(300, action=np.random.default_rng(1).normal(size=300))
-    log = jo.read_log(frame, one_step=True, continuous_actions=True)
-    assert "smooth" in jo.evaluate(log, always=0, learner="linear").caveats[0]
+    found = report(frame.assign(reward=delayed))
+    assert found.trusted, found.warnings
+    assert holds(found.value, 2)
 
 
 @pytest.mark.parametrize("outcome", ["wages", "rare"])
@@ -167,7 +171,10 @@ def test_the_past_confounds_only_if_it_predicts_both(outcome, habit, talent):
     frame["action"] = 1 * (rng.random(len(frame)) < 0.5 + habit * (0.6 * keen - 0.3))
     paid = rng.random(len(frame)) < (0.02 + 0.2 * able if outcome == "rare" else 0.7)
     frame["reward"] = paid * np.exp(5 * able + 3 * frame.reward + frame.state)
-    assert ("the row before" in warnings(frame, 0.9)) == (habit == talent == 1)
+    report = jo.evaluate(frame, always=1, gamma=0.9)
+    assert report.trusted or habit == talent == 1
+    if habit == talent == 1:
+        assert holds(report.gain, 0) or "lasting cause" in " ".join(report.warnings)
 
 
 @pytest.mark.parametrize("lengths", [[2] * 400, [1, 2, 2] * 150])
