@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxoffpac.logs.learners.choice import Wanted, choose_learner
-from jaxoffpac.logs.learners.protocol import Choices, Critics
+from jaxoffpac.logs.learners.protocol import Choices, Critics, Learner
+from jaxoffpac.logs.learners.regressions import rare_actions
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.policies.portable.arithmetic import softmax
@@ -21,8 +22,9 @@ MOST_ROWS = 200_000
 STEPS = 600, 3_000
 ROWS_PER_STEP = 25
 ACTOR_STEP = 0.01
-# Over more than a few steps, the critics follow the log for this share of the decisions ahead.
-BEHAVIOUR_SHARE = 0.5
+# Over more than a few steps, policy iteration leaves this share of the decisions ahead to the log,
+# round by round. A large one steadies the first critics. A small one lets a policy pass near harm.
+BEHAVIOUR_SHARES = 0.4, 0.2, 0.1, 0.05
 
 
 def learn_from_scores(
@@ -52,8 +54,11 @@ def learn_from_scores(
             fits.insert(2, classes.table_fit(log, scores, settings, pooled=False))
         return classes.simplest_best(fits, log.units), scores, critics
 
+    rounds = min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0
+    if rounds and networks and not decisions.short:
+        choices, rounds = _planned(decisions, learner), 0
     fit, scores, critics = improved(choices)
-    for _ in range(min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0):
+    for _ in range(rounds):
         if network := fit.network:
             inputs = network.scaling(view.inputs(decisions.places))
             logits = mlp_outputs(jax.device_get(network.initial), inputs)
@@ -64,8 +69,7 @@ def learn_from_scores(
                 log, _values(log, scores, fit), log.counts(), settings.min_count
             )
             index = decisions.places.discrete()
-        own = 1 if decisions.short else 1 - BEHAVIOUR_SHARE
-        fit, scores, critics = improved(Choices(own * table, index))
+        fit, scores, critics = improved(Choices(table, index))
 
     if fit.network:
         return Learned(view.policy(fit.network, log), fit.kind, ascent.only(*classes.SETTINGS))
@@ -80,6 +84,18 @@ def learn_from_scores(
     accounted = dict.fromkeys(("propensities", "sampling_weights", "missing", "censored"))
     log = dataclasses.replace(log, rewards=rewards, terminated=ended, **accounted)
     return learn_table(whole, log, decisions.gamma, settings, progress)._replace(kind=fit.kind)
+
+
+def _planned(decisions: Decisions, learner: Learner) -> Choices:
+    """Policy iteration on the critics alone, from the logging policy."""
+    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+    allowed, greedy = decisions.log.allowed_at(decisions.places), np.eye(decisions.num_actions)
+    for share in BEHAVIOUR_SHARES:
+        q, behaviour, _ = learner.critics(decisions, choices).actions
+        shown = allowed & ~rare_actions(behaviour, decisions.actions)
+        shown |= allowed & ~shown.any(1, keepdims=True)
+        choices = Choices((1 - share) * greedy, np.where(shown, q, -np.inf).argmax(1))
+    return choices
 
 
 def thinned(decisions: Decisions, seed: int) -> Decisions:
