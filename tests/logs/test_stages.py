@@ -125,6 +125,21 @@ def test_the_forms_of_a_regime_agree():
         assert jo.evaluate(log, policy, learner="linear").value == pytest.approx(expected)
 
 
+def test_an_action_on_record_where_none_was_due_is_not_counted():
+    def allowed(rows):
+        due = rows.responded != 1
+        return pd.DataFrame({"a": True, "b": True, "boost": due, "switch": due})
+
+    blank, regime = trial(0), {"always": "b,boost", "learner": "linear"}
+    expected = jo.evaluate(read(blank, allowed=SECOND), **regime)
+    truth = trial(9, 100_000, lambda rows: np.where("first" in rows, ["boost"] * len(rows), "b"))
+    assert expected.value.low < truth.pain.mean() < expected.value.high
+    for each in SECOND, allowed:
+        found = jo.evaluate(read(blank.fillna({"second": "switch"}), allowed=each), **regime)
+        assert found.value == pytest.approx(expected.value)
+        assert "the one on record was not counted" in str(found)
+
+
 def test_a_function_sees_nothing_of_later_stages():
     seen = []
     jo.evaluate(read(trial(0, 100)), lambda rows: seen.append(rows) or best(rows), learner="linear")
@@ -153,7 +168,7 @@ def test_fixed_regimes_are_compared_in_the_users_sign():
         ("a", "'a' for 'second', which no one in the log took"),
         ("a,boost,c", "one for each of first, second"),
         ({"first": "a"}, "an entry for each: first, second"),
-        (("a", "boost"), r"'boost' for 'second' in row \d+, which --allowed forbids"),
+        (("a", "none"), r"'none' for 'second' in row \d+, which --allowed forbids"),
     ],
 )
 def test_an_impossible_regime_is_refused(always, message):

@@ -1,5 +1,6 @@
 """What any kind of policy does at each place of a log."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from jaxoffpac.logs.policies.portable.arithmetic import within
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading import columns
+from jaxoffpac.logs.reading.stages import NO_DECISION
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.restriction import distinct_masks
 from jaxoffpac.logs.structure import Decisions
@@ -62,8 +64,7 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
             return acting(lambda _: policy, decisions)
         case _:
             found = _of_table(TablePolicy.from_array(policy), decisions)
-    _check_allowed(found.choices, decisions)
-    return found
+    return found._replace(choices=_checked(found.choices, decisions))
 
 
 def always(action: Any, decisions: Decisions) -> Acting:
@@ -82,8 +83,7 @@ def always(action: Any, decisions: Decisions) -> Acting:
             names = ",".join(actions.columns)
             raise InputError(f"always is '{action}'; expected numbers for {names}.") from error
         choices = Choices(chosen, index)
-    _check_allowed(choices, decisions)
-    return Acting(choices)
+    return Acting(_checked(choices, decisions))
 
 
 def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
@@ -102,8 +102,7 @@ def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
             )
         action = dict(zip(names, parts, strict=True))
     found = functions.choices_of_rule(functions.by_stage(action, decisions), decisions)
-    _check_allowed(choices := Choices(found.table, found.index), decisions)
-    return Acting(choices)
+    return Acting(_checked(Choices(found.table, found.index), decisions))
 
 
 def _read_table(table: Table, log: Log) -> TablePolicy:
@@ -231,6 +230,26 @@ def _features_for(policy: Policy, log: Log, places: States) -> np.ndarray:
         if name in own.features:
             features[:, own.features.index(name)] = values
     return features
+
+
+def _checked(choices: Choices, decisions: Decisions) -> Choices:
+    _check_allowed(choices := _where_due(choices, decisions), decisions)
+    return choices
+
+
+def _where_due(choices: Choices, decisions: Decisions) -> Choices:
+    """A trial's policy has no say where nothing but `NO_DECISION` is allowed."""
+    log, probe = decisions.log, choices.probe
+    idle = np.arange(decisions.num_actions) == log.schema.actions.find([NO_DECISION])[0]
+    if not (log.schema.stages and idle.any()):
+        return choices
+    is_idle = (log.allowed_at(decisions.places) == idle).all(1)
+    return dataclasses.replace(
+        choices,
+        table=np.vstack([choices.table, idle]),
+        index=np.where(is_idle, len(choices.table), choices.index),
+        probe=probe and (lambda names, donors: _where_due(probe(names, donors), decisions)),
+    )
 
 
 def _check_allowed(choices: Choices, decisions: Decisions) -> None:

@@ -19,7 +19,7 @@ from jaxoffpac.logs.log import Log, stage_numbers
 from jaxoffpac.logs.moments import ISO, TIME_OF_DAY
 from jaxoffpac.logs.policies.policy import ROUNDING
 from jaxoffpac.logs.reading.answers import answer_for, column_named
-from jaxoffpac.logs.reading.stages import rows_at_stage
+from jaxoffpac.logs.reading.stages import NO_DECISION, rows_at_stage
 from jaxoffpac.logs.structure import Decisions
 
 if TYPE_CHECKING:
@@ -187,6 +187,8 @@ def _choices(rule: Rule, part: Shown, decisions: Decisions) -> Choices:
         labels, table, index = _probabilities(answer, actions, where)
     else:
         index, labels = pd.factorize(cells[:, 0])
+        if schema.stages and actions.find([NO_DECISION])[0] >= 0:
+            index, labels = index % (len(labels) + 1), [*labels, NO_DECISION]
         if (index < 0).any():
             raise InputError(f"The policy gives no action for {where(index < 0)}.")
         table = None

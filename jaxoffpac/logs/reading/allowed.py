@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from jaxoffpac.logs.reading import columns, probing
 from jaxoffpac.logs.reading.answers import answer_for, column_named
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
-from jaxoffpac.logs.reading.stages import rows_at_stage
+from jaxoffpac.logs.reading.stages import NO_DECISION, rows_at_stage
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.restriction import ALLOWED, BARRED, Restriction, distinct_masks
 
@@ -30,6 +30,21 @@ UNSAVED = (
     "The allowed= function is no set of thresholds and labels on single columns, so it cannot be "
     "saved. A saved policy and its SQL read its answers from these columns instead: {}."
 )
+
+
+class NoActionError(InputError):
+    """Some of a log's `rows` are allowed none of its actions."""
+
+    rows: np.ndarray
+
+    @classmethod
+    def at(cls, log: Log, rows: np.ndarray, name: str) -> Self:
+        assert log.rows is not None
+        where, stages = f"row {log.rows[rows[0]] + 1}", log.schema.stages
+        where += f", for '{stages[int(log.stage_numbers[rows[0]])].action}'" if stages else ""
+        error = cls(f"In {where}, {name} permits none of the log's actions.")
+        error.rows = rows
+        return error
 
 
 def restricted(log: Log, source: Table, layout: Layout) -> Log:
@@ -123,7 +138,7 @@ def _by_function(log: Log, source: Table, function: Function) -> Log:
         answer = answer_for(function, shown, index, places[rows])
         allowed[rows] = _booleans(answer, log.schema.actions, wanted, lines[rows])
         if (stuck := ~allowed[rows].any(1)).any():
-            raise InputError(f"In row {lines[rows][stuck][0] + 1}, allowed permits no action.")
+            raise NoActionError.at(log, rows[stuck], "allowed")
         call = functools.partial(_called, function, log.schema.actions, wanted)
         read = probing.columns_read(call, shown, allowed[rows])
         _refuse_outcomes(log, source, read)
@@ -177,7 +192,11 @@ def _booleans(answer: Any, actions: Labels, wanted: np.ndarray, rows: np.ndarray
             f"allowed was given {len(rows):,} rows, and gave {found}. {expected}: {names}."
         )
     codes, allowed = actions.find(answer.columns), np.zeros((len(rows), len(actions)), bool)
-    for code in np.flatnonzero(wanted).tolist():
+    idle = int(actions.find([NO_DECISION])[0])
+    for code in sorted(np.flatnonzero(wanted).tolist(), key=lambda code: code == idle):
+        if code == idle and code not in codes:
+            allowed[:, code] = ~allowed.any(1)
+            continue
         if code not in codes:
             raise InputError(f"allowed gave no column '{actions.name(code)}'. {expected}: {names}.")
         cells = answer.iloc[:, int(np.argmax(codes == code))]
@@ -341,12 +360,9 @@ def _checked(
 ) -> np.ndarray:
     """(N, A), with an action in every state."""
     allowed = allowed_by(found.trees, found.features(log, states), or_all=False)
-    if (stuck := ~allowed.any(1)).any():
-        at, stages = int(stuck.argmax()), log.schema.stages
-        if rows is None or log.rows is None:
-            where = f"state '{log.schema.states.name(at)}'"
-        else:
-            where = f"row {log.rows[rows[at]] + 1}"
-            where += f", for '{stages[int(log.stage_numbers[rows[at]])].action}'" if stages else ""
-        raise InputError(f"In {where}, {name} permits none of the log's actions.")
-    return allowed
+    if not (stuck := ~allowed.any(1)).any():
+        return allowed
+    if rows is not None:
+        raise NoActionError.at(log, rows[stuck], name)
+    state = log.schema.states.name(int(stuck.argmax()))
+    raise InputError(f"In state '{state}', {name} permits none of the log's actions.")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
 from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
-from jaxoffpac.logs.reading.allowed import restricted
+from jaxoffpac.logs.reading.allowed import NoActionError, restricted
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_PAIRS
@@ -37,15 +37,30 @@ def read_log(source: object, **layout: Any) -> Log:
         raise InputError(f"The arrays hold text that is not valid Unicode: {error}.") from error
     table = Table(source, **wanted.of_table()).filled()
     if wanted.stages:
-        log = read_trial(table, wanted, [*table.notes, *notes])
-    else:
-        roles, episodes = _divide(table, find_roles(table, wanted))
-        log = _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
+        return _trial(table, wanted, [*table.notes, *notes])
+    roles, episodes = _divide(table, find_roles(table, wanted))
+    log = _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
     return restricted(log, table, wanted)
 
 
 def as_log(source: object) -> Log:
     return source if isinstance(source, Log) else read_log(source)
+
+
+def _trial(table: Table, layout: Layout, notes: list[str]) -> Log:
+    """Where `allowed` permits no later action, none was due, whatever the table holds there."""
+    undecided = np.zeros((table.rows, len(layout.stages)), bool)
+    while True:
+        log = read_trial(table, layout, [*notes], undecided)
+        try:
+            return restricted(log, table, layout)
+        except NoActionError as error:
+            assert log.rows is not None
+            people, stages = log.rows[error.rows], log.stage_numbers[error.rows]
+            cells = np.searchsorted(table.positions, people), stages
+            if undecided[cells].any() or not stages.all() or len(people) == log.num_episodes:
+                raise
+            undecided[cells] = True
 
 
 def _divide(table: Table, named: Roles) -> tuple[Roles, Episodes]:

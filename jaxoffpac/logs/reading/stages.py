@@ -32,13 +32,18 @@ OF_LONG_TABLES = (
 )
 
 
-def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
+def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: np.ndarray) -> Log:
+    """`undecided`, (rows, stages), marks the actions that are written but were never due."""
     names, stages = _histories(table, layout)
     check_rows(table.rows * len(stages), f"the stages of {table.name}")
     source, people = table, np.arange(table.rows)
     weights = outcomes.read_weights(table, layout, people)
     if weights is not None:
-        table, weights = table.take(weights > 0), weights[weights > 0]
+        table, undecided, weights = (
+            table.take(weights > 0),
+            undecided[weights > 0],
+            weights[weights > 0],
+        )
     final = np.ones(table.rows, bool)
     rewards, missing, filled = outcomes.read_rewards(table, layout, final, assumptions)
     blank = np.column_stack([table.among(stage.action, MISSING_WORDS) for stage in stages])
@@ -46,7 +51,7 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
         raise table.fault(stages[0].action, int(blank[:, 0].argmax()), "; expected an action.")
     # Someone with neither a further action nor an outcome has left.
     present = ~(missing[:, None] & np.logical_and.accumulate(blank[:, ::-1], 1)[:, ::-1])
-    actions, taken = _actions(table, stages, blank, present)
+    actions, taken = _actions(table, stages, blank | undecided, present)
 
     decided = [stage.action for stage in stages]
     measured = [name for name in names[1:] if name not in decided]
@@ -86,6 +91,11 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str]) -> Log:
     assumptions += [
         f"Where someone went on without a '{name}' ({count:,}), the action is '{NO_DECISION}'."
         for name, count in zip(decided, (blank & present).sum(0), strict=True)
+        if count
+    ]
+    assumptions += [
+        f"Where --allowed permits no '{name}' ({count:,}), the one on record was not counted."
+        for name, count in zip(decided, undecided.sum(0), strict=True)
         if count
     ]
     rows, episodes = table.positions[person], person.astype(np.int32)

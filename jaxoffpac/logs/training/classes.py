@@ -12,7 +12,7 @@ from jaxoffpac.logs.learners.empirical import normalised
 from jaxoffpac.logs.log import Log
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.structure import FOLDS
-from jaxoffpac.logs.training.ascent import Scored, ascend
+from jaxoffpac.logs.training.ascent import BATCH_SIZE, Scored, ascend
 from jaxoffpac.logs.training.budget import Budget
 from jaxoffpac.logs.training.gains import Scores
 from jaxoffpac.logs.training.settings import Training
@@ -125,7 +125,7 @@ def network_fits(
     rows = Scored._make([*map(padded, parts), size])
     error = spread / entropy / (head.outputs * size) ** 0.5
     classes = [("linear", linear, LINEAR_PENALTIES)]
-    if settings.hidden:
+    if settings.hidden and size >= BATCH_SIZE:
         classes.append(
             (
                 "network",

@@ -138,7 +138,7 @@ def test_a_policy_that_breaks_it_is_refused_with_the_row():
         (lambda rows: rows.age > 1, "gave Series.*a column for each action: drug, surgery, wait"),
         (lambda rows: by_age(rows).drop(columns="drug"), "no column 'drug'"),
         (lambda rows: by_age(rows).assign(wait=rows.age), "column 'wait', row 1,.*True or False"),
-        (lambda rows: by_age(rows).mul(rows.index != 6, axis=0), "row 7, allowed permits no"),
+        (lambda rows: by_age(rows).mul(rows.index != 6, axis=0), "row 7, allowed permits none"),
         (lambda rows: by_age(rows).assign(drug=rows.reward > 0), "'reward', which is the reward"),
         (WARDS.rename(columns={"Ward": "wing"}), "'wing' .* does not describe"),
         (WARDS.replace("west", "West"), "'ward', row 3 .* the log has 'west'"),
