@@ -25,7 +25,8 @@ from jaxoffpac.logs.verdict.scores import policy_value
 
 # Each check's rate of false alarms, over all its directions.
 LEVEL = 0.005
-# The same for showing the critics more of the history, which costs only precision.
+# The same for showing the critics more of the history. Within a horizon that costs only precision,
+# but without one a count grows past all that the log shows.
 HISTORY_LEVEL = 0.1
 # In the estimate's standard errors: the least bias that counts, and the most that is trusted.
 NEGLIGIBLE_BIAS, LARGEST_BIAS = 0.25, 2.0
@@ -128,11 +129,11 @@ def _needed_history(subject: Subject) -> Iterator[Column]:
     left = {each.name: each for each in directions.past_columns(subject) if each.name not in seen}
     if not left or not np.isfinite(critics.errors).all():
         return
-    errors = subject.errors
+    errors, level = subject.errors, HISTORY_LEVEL if decisions.horizon else LEVEL
     standard_error = policy_value(decisions, critics).standard_error(decisions.log.units)
     for _ in range(MOST_ADDED):
         proposed = directions.along([*left.values()], subject)
-        if not (found := biases(proposed, subject, errors, standard_error, HISTORY_LEVEL)):
+        if not (found := biases(proposed, subject, errors, standard_error, level)):
             return
         best = max(found, key=lambda each: each.share).direction
         errors = [_residuals(each, best, critics.ratios > 0) for each in errors]
