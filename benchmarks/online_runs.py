@@ -9,7 +9,7 @@ import numpy as np
 import jaxoffpac as jo
 
 # No default was chosen on these seeds.
-FIRST_SEED = 100
+FIRST_SEED = 200
 
 
 def environment(name: str) -> jo.Environment:

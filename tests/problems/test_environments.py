@@ -14,9 +14,7 @@ pytestmark = pytest.mark.optimised
 
 SMALL = jo.MLP((16,), normalised=True)
 ALGORITHMS = {
-    "replay": jo.DROffPAC(
-        policy=SMALL, q=SMALL, warm_up=1e3, actor_step=0.002, critic_step=0.002
-    ),
+    "replay": jo.DROffPAC(policy=SMALL, q=SMALL, warm_up=1e3, actor_step=0.002, critic_step=0.002),
     "streaming": jo.TwoTimescale(policy=SMALL, critic=SMALL, objective="start-state"),
 }
 

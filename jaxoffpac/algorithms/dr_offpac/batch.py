@@ -4,7 +4,8 @@ Every critic is evaluated once per step, into such a table. Expectations over th
 gathers from tables and scatters into them, whatever the critic's function class.
 """
 
-from typing import Self
+from collections.abc import Callable
+from typing import Protocol, Self
 
 import chex
 import jax.numpy as jnp
@@ -16,6 +17,14 @@ from jaxoffpac.backend.lookups import look_up, tally
 from jaxoffpac.backend.sampling import choose, take
 from jaxoffpac.backend.short_axes import total
 from jaxoffpac.models.pair_models import Rows
+
+
+class Lookahead(Protocol):
+    """The steps that followed a batch's transitions, from which Q learns faster."""
+
+    def targets(self, batch: "Batch", q: Callable[["Batch"], Array]) -> "Batch":
+        """A batch whose value equation has those steps in it. `q` gives any batch's table of Q."""
+        ...
 
 
 class Batch(struct.PyTreeNode):
@@ -40,8 +49,7 @@ class Batch(struct.PyTreeNode):
     """Once actions are sampled, the `probs` that they were drawn from."""
     rows: Rows | None = None
     """What a `Model` is applied to, to fill this batch's tables."""
-    multi_step: "Batch | None" = None
-    """The same pairs with the rewards and the successors of several steps, for Q to learn from."""
+    lookahead: Lookahead | None = None
     curves: dict[str, Array] = struct.field(default_factory=dict)
     """What a sweep should record of this draw."""
 

@@ -120,7 +120,11 @@ class DROffPAC(Settings):
         if isinstance(critics.q, NetworkCritic):
             # Dividing by c magnifies the product of two networks' errors, far past any return.
             estimate = jnp.clip(estimate, *source.summary.returns.limits(source.gamma))
-        ahead = batch.multi_step or batch
+        ahead = batch
+        if batch.lookahead and q is not None:
+            ahead = batch.lookahead.targets(
+                batch, lambda x: critics.q.read(fits.q, scene._replace(batch=x))
+            )
         values = value_equation(ahead, ahead.rewards)
         fits = fits._replace(
             q=critics.q.update(fits.q, values, scene._replace(batch=ahead)),

@@ -12,20 +12,25 @@ from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
 from jaxoffpac.algorithms.dr_offpac.online.basis import on_rows
+from jaxoffpac.algorithms.dr_offpac.online.lookahead import TreeBackup, Uncorrected
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.online.acting import Actors, Crowd, episode_curves
-from jaxoffpac.algorithms.online.buffer import Buffer
+from jaxoffpac.algorithms.online.buffer import Buffer, Window
 from jaxoffpac.algorithms.online.novelty import Grid, Visits
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
+from jaxoffpac.models.batch_policies import DiscretePolicy
+from jaxoffpac.models.heads import Categorical
 from jaxoffpac.models.networks import StateNetwork
 
 # The default `kl_penalty` of a run with no entropy term. It is in spreads of the return, which
 # grow with the horizon while one action's advantage does not; so it has a cap, in reward ranges.
 PENALTY, MOST_PENALTY = 0.001, 0.005
+# Q may exceed the highest return by this many first visits. More would let its errors add up.
+BONUSES_IN_A_RETURN = 10
 
 
 class Memory(NamedTuple):
@@ -34,6 +39,15 @@ class Memory(NamedTuple):
     returns: Returns
     """About as many of the latest rewards as the buffer holds."""
     visits: Visits | None
+
+
+class Steps(NamedTuple):
+    """What happened in each of some windows, (N, n). The rewards include any bonus."""
+
+    window: Window
+    actions: Array
+    rewards: Array
+    discounts: Array
 
 
 class Replay(struct.PyTreeNode):
@@ -93,45 +107,51 @@ class Replay(struct.PyTreeNode):
         source = source.replace(summary=_brought_up_to(source, memory.returns, settings))
         slots = memory.buffer.transitions.draw(words[0])
 
-        def batch_of(steps: int, starts: int) -> tuple[Batch, Source]:
-            sample = self._sample(memory, slots, steps, words[1, :starts], source, settings)
-            return self.columns.batch(sample, words[2:], params, source, settings)
+        steps = self._steps(memory, slots, source, settings)
+        starts = memory.buffer.draw_starts(words[1, : starts_for(self.batch_size)])
+        entered = jax.tree.map(lambda *x: jnp.concatenate(x), memory.buffer.after(slots), starts)
+        encode = self.actors.world.encode
+        first = steps.actions[:, 0], steps.rewards[:, 0], steps.discounts[:, 0]
+        sample = Sample(
+            encode(memory.buffer.before(slots)), *first, encode(entered), entered.allowed
+        )
+        batch, placed = self.columns.batch(sample, words[2:], params, source, settings)
 
-        batch, placed = batch_of(1, starts_for(self.batch_size))
-        if self.n_step > 1:
-            batch = batch.replace(multi_step=batch_of(self.n_step, 0)[0])
-        batch = _with_features(batch, params, source.policy.model, placed.policy.observations)
+        if self.n_step > 1 and isinstance(source.policy.head, Categorical):
+            batch = batch.replace(lookahead=self._tree_backup(memory.buffer, steps, params, source))
+        elif self.n_step > 1:
+            spanning = _spanning(sample, steps, encode(memory.buffer.after(steps.window.last)))
+            spanning, _ = self.columns.batch(spanning, words[2:], params, source, settings)
+            batch = batch.replace(lookahead=Uncorrected(spanning))
+        batch = _with_features(batch, params, source.policy.model, sample.entered)
         return memory, batch, placed.replace(critics=on_rows(source.critics, batch))
 
-    def _sample(
-        self,
-        memory: Memory,
-        slots: Array,
-        steps: int,
-        start_words: Array,
-        source: Source,
-        settings: Settings,
-    ) -> Sample:
-        """Transitions that each span up to `steps` steps from one of the `slots`."""
-        buffer, encode = memory.buffer, self.actors.world.encode
-        window = buffer.window(slots, steps)
-        rewards = take(buffer.rewards, window.slots)
-        if memory.visits is not None:
-            rewards += _largest_bonus(source, memory.returns, settings) * memory.visits.novelty(
-                window.slots
-            )
-        powers = source.gamma ** jnp.arange(steps)
-        discounts = source.gamma ** window.inside.sum(1) * take(buffer.continues, window.last)
-        views = buffer.after(window.last), buffer.draw_starts(start_words)
-        entered = jax.tree.map(lambda *parts: jnp.concatenate(parts), *views)
-        return Sample(
-            encode(buffer.before(slots)),
-            take(buffer.actions, slots),
-            jnp.sum(window.inside * powers * rewards, 1),
-            discounts,
-            encode(entered),
-            entered.allowed,
+    def _steps(self, memory: Memory, slots: Array, source: Source, settings: Settings) -> Steps:
+        buffer = memory.buffer
+        window = buffer.window(slots, self.n_step)
+        actions, rewards, continues = (
+            take(x, window.slots) for x in (buffer.actions, buffer.rewards, buffer.continues)
         )
+        if memory.visits is not None:
+            bonus = _largest_bonus(source, memory.returns, settings)
+            rewards += bonus * memory.visits.novelty(window.slots)
+        return Steps(window, actions, rewards, source.gamma * continues)
+
+    def _tree_backup(
+        self, buffer: Buffer, steps: Steps, params: optax.Params, source: Source
+    ) -> TreeBackup:
+        views = buffer.after(steps.window.slots.ravel())
+        successors = self.actors.world.encode(views)
+        probs = DiscretePolicy(source.policy, successors, 0, views.allowed).probs(params)
+        return TreeBackup(successors, probs, *steps[1:], steps.window.inside)
+
+
+def _spanning(first: Sample, steps: Steps, last: Array) -> Sample:
+    """Transitions that each stand for a whole window, and end in the observations `last`."""
+    inside = steps.window.inside
+    reach = jnp.cumprod(jnp.where(inside, steps.discounts, 1), 1)
+    later = jnp.sum((inside * steps.rewards)[:, 1:] * reach[:, :-1], 1)
+    return first._replace(rewards=first.rewards + later, discounts=reach[:, -1], entered=last)
 
 
 def _with_features(batch: Batch, params: optax.Params, model: object, entered: Array) -> Batch:
@@ -153,12 +173,11 @@ def _brought_up_to(source: Source, returns: Returns, settings: Settings) -> Summ
     summary, lowest, highest = source.summary, jnp.min(returns.lowest), jnp.max(returns.highest)
     reward_range = jnp.maximum(summary.reward_range, highest - lowest)
     penalty = jnp.minimum(PENALTY, MOST_PENALTY * reward_range / returns.moments(source.gamma)[1])
+    bonuses = BONUSES_IN_A_RETURN * _largest_bonus(source, returns, settings)
     return summary.replace(
         reward_range=reward_range,
         penalty=penalty if settings.entropy is None else None,
         largest_reward=jnp.maximum(summary.largest_reward, jnp.maximum(highest, -lowest)),
         continuing_share=1 - returns.shares[1],
-        returns=returns.replace(
-            highest=returns.highest + _largest_bonus(source, returns, settings)
-        ),
+        returns=returns.replace(highest=returns.highest + (1 - source.gamma) * bonuses),
     )
