@@ -77,7 +77,7 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
         if "formerly" in field.metadata and begun_in <= BEFORE_CHANGES
     }
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
-        former["ratio_clip"] = 10.0
+        former |= {"ratio_clip": 10.0, "iterate": "last"}
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):
         return former
     if isinstance(algorithm, TwoTimescale):

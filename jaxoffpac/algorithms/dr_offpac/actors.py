@@ -10,6 +10,9 @@ from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.optimisers import Optimiser
 from jaxoffpac.backend.noise import Noise
 
+# In an average of t iterates, the mean age is t / (1 + this).
+RECENCY = 4.0
+
 
 class Ascent(struct.PyTreeNode):
     optimiser: Optimiser = struct.field(pytree_node=False)
@@ -56,3 +59,19 @@ class RandomIterate(struct.PyTreeNode):
         chance = (noise.words[-1] + noise.words[-2] * 2.0**-32) * 2.0**-32
         drawn = optax.tree.where(chance * (noise.step + 1) <= 1, state.params, state.drawn)
         return self.actor.update(state._replace(drawn=drawn), gradient, scene, noise)
+
+
+class Averaged(struct.PyTreeNode):
+    """Keeps a polynomial-decay average of the iterates (Shamir and Zhang, 2013).
+
+    Where actions are nearly tied the policy follows Q's errors, which come and go.
+    """
+
+    actor: Actor
+
+    def init(self, state: State, settings: Settings) -> State:
+        return self.actor.init(state._replace(drawn=optax.tree.cast(state.params, float)), settings)
+
+    def update(self, state: State, gradient: optax.Params, scene: Scene, noise: Noise) -> State:
+        state, share = self.actor.update(state, gradient, scene, noise), RECENCY / (RECENCY + noise.step)
+        return state._replace(drawn=optax.incremental_update(state.params, state.drawn, share))

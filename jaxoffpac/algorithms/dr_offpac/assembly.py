@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac import repairs, streams
-from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised, RandomIterate
+from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Averaged, Penalised, RandomIterate
 from jaxoffpac.algorithms.dr_offpac.audit import Audit
 from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryActionMixed
 from jaxoffpac.algorithms.dr_offpac.corrections import Forward
@@ -36,6 +36,7 @@ ESTIMATORS = {
     "III": ("ratio", "grad_ratio"),
 }
 CRITIC_ONE = {"separate": Separate(), "joint": Joint(True), "gradient-dice": Joint(False)}
+ITERATES = {"last": None, "random": RandomIterate, "average": Averaged}
 CORRECTIONS = {"adjoint": repairs.Yielding, "forward": Forward}
 # Any other value needs linear critics.
 NETWORK_SETTINGS = {
@@ -125,13 +126,14 @@ def check_source(source: Source, settings: Settings) -> None:
             )
 
 
-def chosen_parts(settings: Settings, optimiser: Optimiser) -> dict:
-    """The parts that hold no data."""
+def chosen_parts(settings: Settings, optimiser: Optimiser, iterate: str = "last") -> dict:
+    """The parts that hold no data. `iterate` is the default of that setting."""
+    wrapper = ITERATES[iterate if settings.iterate == "auto" else settings.iterate]
     actor = Penalised(Ascent(optimiser))
     return {
         "critic_one": CRITIC_ONE[settings.critic_one],
         "correction": CORRECTIONS[settings.mode](log_form=settings.form == "log"),
-        "actor": RandomIterate(actor) if settings.iterate == "random" else actor,
+        "actor": wrapper(actor) if wrapper else actor,
         "choices": tuple((name, getattr(settings, name)) for name in PREPARED),
     }
 

@@ -41,7 +41,7 @@ class State(NamedTuple):
     saddle: Any
     """The joint Critic I, which `critics` mirrors."""
     drawn: optax.Params | None
-    """The random iterate so far."""
+    """The random or the averaged iterate so far."""
     stream: Any = None
     """What the stream remembers."""
     log_temperature: Array | None = None

@@ -53,8 +53,9 @@ class Settings(Algorithm):
     """Solve Q and the ratio apart, by the paper's saddle point, or the ratio by GradientDICE."""
     actions: Literal["exact", "sampled"] = static("exact")
     """Sum over actions, or draw one and use the score function."""
-    iterate: Literal["last", "random"] = static("last")
-    """Return the last policy, or one drawn uniformly from all steps, as the theorems do."""
+    iterate: Literal["auto", "last", "random", "average"] = static("auto")
+    """Return the last policy; one drawn uniformly from all steps, as the theorems do; or an average
+    of the later parameters. auto: the average on an environment, and otherwise the last."""
     whiten: bool = static(True)
     """Whiten the critics' features, and scale their tables, on the data."""
     project: bool = static(False)
@@ -98,7 +99,7 @@ class Settings(Algorithm):
     n_step: int | None = count(None, high=100)
     """On an environment, the steps of reward in Q's targets. They are not corrected for the
     policies that took them. Default: 5, or 1 for linear critics."""
-    entropy: float | None = number(0.4, high=1)
+    entropy: float | None = number(0.3, high=1)
     """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
     policy's entropy, or of each continuous action's range. None leaves the term out."""
     novelty: float | None = number(0.01)

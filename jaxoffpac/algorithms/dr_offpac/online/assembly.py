@@ -67,7 +67,7 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     pace = _pace(settings, head, walk.layout.size)
     optimiser = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=pace.actor_step)
     optimiser.rehearse(policy.init, settings)
-    parts = assembly.chosen_parts(settings, optimiser)
+    parts = assembly.chosen_parts(settings, optimiser, "average")
     parts["actor"] = Entropic(parts["actor"])
 
     if not isinstance(head, Gaussian):
