@@ -31,6 +31,7 @@ from jaxoffpac.logs.training.tables import learn_table
 from jaxoffpac.logs.training.tradeoffs import simplification, spending
 from jaxoffpac.logs.training.trials import CrossFitted, HeldOut, Trial
 from jaxoffpac.logs.verdict.assessment import explained, untested
+from jaxoffpac.logs.verdict.bias import fitted
 from jaxoffpac.logs.verdict.report import Report
 
 # Up to this many discounted steps per episode, a few rounds of given critics reach far enough.
@@ -100,7 +101,9 @@ def improve(
         trial = Trial(log, design, learner, settings.critic_steps)
         appraisal = trial.appraisal(lambda each: each.policy)
         # The groups describe the policy that is saved, not those of the folds.
-        critics = trial.learner.critics(decisions, choices) if crossing else appraisal.critics
+        critics = (
+            fitted(decisions, choices, trial.learner).critics if crossing else appraisal.critics
+        )
         report = explained(appraisal._replace(critics=critics), decisions, choices)
         if settings.rules and learned.alternatives:
             sections.append(simplification(appraisal, trial))
@@ -163,11 +166,10 @@ def _learn(
         plain = states == 1 and horizon == 1 and not log.schema.features
         few = horizon is not None and horizon <= FEW_STEPS and not plain
         scored = few and actions > 1 and len(log) * actions <= MOST_SCORED_PAIRS
-    if scored:
-        return learn_from_scores(
-            whole, Decisions.of(log, gamma, horizon), learner, settings, progress
-        )
-    return (learn_network if networks else learn_table)(whole, log, gamma, settings, progress)
+    if not (scored or networks):
+        return learn_table(whole, log, gamma, settings, progress)
+    learn = learn_from_scores if scored else learn_network
+    return learn(whole, Decisions.of(log, gamma, horizon), learner, settings, progress)
 
 
 def _reach(log: Log, gamma: float) -> float:

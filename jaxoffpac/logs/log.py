@@ -238,10 +238,6 @@ class Log:
             restrictions=self.restrictions[number : number + 1],
         )
 
-    def uncensored(self) -> Self:
-        """The transitions whose next state is known or not needed."""
-        return self if self.censored is None else self.subset(~self.censored)
-
     @property
     def starts(self) -> States:
         return self.fixed_starts or self.states[self.first_rows]

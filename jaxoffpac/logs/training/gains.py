@@ -104,7 +104,8 @@ def _weighted_returns(decisions: Decisions, choices: Choices, critics: Critics) 
     missing, chances = choices.unspent[index], logged_chances(decisions, critics)
     modelled = critics.actions.behaviour[critics.actions.rows, decisions.actions]
     ratios = (choices.table[index, decisions.actions] + missing * modelled) / chances
-    returns, steps = log.rewards.astype(float), step_numbers(log)
+    ratios[1:] *= critics.attrition.staying[:-1]
+    returns, steps = critics.attrition.rewards.astype(float), step_numbers(log)
     for step in range(steps.max(), 0, -1):
         rows = np.flatnonzero(steps == step)
         returns[rows - 1] += decisions.gamma * ratios[rows] * returns[rows]

@@ -5,8 +5,12 @@ import numpy as np
 
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.learners.choice import Wanted, choose_learner
+from jaxoffpac.logs.learners.empirical import normalised
+from jaxoffpac.logs.learners.protocol import Choices
 from jaxoffpac.logs.log import Log, States
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
+from jaxoffpac.logs.structure import Decisions
 from jaxoffpac.logs.training.settings import Learned, Training
 from jaxoffpac.logs.training.views import View
 from jaxoffpac.models.networks import MLP, one_hot
@@ -19,9 +23,10 @@ DEFAULTS = {"steps": 3_000, "actor_step": 0.002, "critic_step": 0.005}
 
 
 def learn_network(
-    whole: Log, log: Log, gamma: float, settings: Training, progress: bool
+    whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, progress: bool
 ) -> Learned:
-    """A policy for the actions of `whole`, from its training part `log`."""
+    """A policy for the actions of `whole`, from its training part `decisions`."""
+    log, (rewards, weights) = decisions.log, _completed(decisions, wanted, settings)
     settings, network = settings.completed(**DEFAULTS), MLP(settings.hidden)
     view = View.of(log) if log.schema.features else None
 
@@ -31,14 +36,18 @@ def learn_network(
     data = Experience.from_arrays(
         observed(log.states),
         log.actions,
-        log.rewards,
+        rewards,
         observed(log.next_states),
         log.terminated,
         starts=observed(log.starts),
-        gamma=gamma,
+        gamma=decisions.gamma,
         num_actions=len(log.schema.actions) or None,
         bounds=None if log.schema.actions.texts else _bounds(whole),
     )
+    initial = data.initial
+    if log.fixed_starts is None:
+        initial = np.bincount(data.starts, log.masses[log.first_rows], len(initial))
+    data = data.replace(weights=normalised(weights), initial=normalised(initial))
     algorithm = DROffPAC(
         estimator=settings.estimator,
         actor_step=settings.actor_step,
@@ -62,6 +71,22 @@ def learn_network(
     learned = clone.replace(initial=jax.tree.map(lambda leaf: leaf[0], result.params))
     policy = view.policy(learned, log) if view else NetworkPolicy(log.schema, learned)
     return Learned(policy, "network", settings.only("hidden", "kl_penalty", "estimator", *DEFAULTS))
+
+
+def _completed(
+    decisions: Decisions, wanted: Wanted, settings: Training
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's reward, imputed if it is missing, and its weight, which makes up for leavers."""
+    log = decisions.log
+    if log.missing is None and log.censored is None:
+        return log.rewards, log.masses
+    if decisions.num_actions:
+        choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+    else:
+        choices = Choices(log.actions, decisions.owners)
+    learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
+    attrition = learner.critics(decisions, choices).attrition
+    return attrition.imputed, log.masses * attrition.staying
 
 
 def _bounds(log: Log) -> tuple[np.ndarray, np.ndarray]:

@@ -35,9 +35,8 @@ class SupportedProblem:
     def build(cls, log: Log, gamma: float, min_count: int, caution: float) -> Self:
         states, ahead = log.states.discrete(), log.next_states.discrete()
         chances = log.propensities if has_propensities(log) else None
-        rows = Rows(
-            log.schema.shape, states, log.actions, log.rewards, ahead, log.terminated, chances
-        )
+        logged = states, log.actions, log.rewards, ahead, log.terminated, chances
+        rows = Rows(log.schema.shape, *logged, log.sampling_weights, log.missing, log.censored)
         model = EmpiricalModel(rows, gamma)
         counts = model.counts * (True if log.allowed is None else log.allowed)
         supported = counts >= min_count
@@ -53,10 +52,11 @@ class SupportedProblem:
         rewards = merged(advantages - caution * errors * supported) / np.maximum(sizes, 1)
         # Nothing is known of a state without rows. Ending there leaves it at its logged value.
         ends = log.terminated | (counts.sum(1)[ahead] == 0)
-        used = counts.ravel()[log.pairs] > 0
+        shares = model.shares * model.attrition.staying
+        used = (counts.ravel()[log.pairs] > 0) & (shares > 0)
         outcomes = sparse.coo_array(
             (
-                (model.shares * model.counts.ravel()[log.pairs])[used],
+                (shares * model.counts.ravel()[log.pairs])[used],
                 (places[log.pairs][used], np.where(ends, 0, ahead + 1)[used]),
             )
         )
@@ -106,7 +106,13 @@ def _advantages(rows: Rows, model: EmpiricalModel) -> tuple[np.ndarray, np.ndarr
     overall = squares.sum() / max(freedom.sum(), 1)
     totals = np.bincount(rows.states, squares, model.shape[0])
     variances = (totals + PRIOR_ROWS * overall) / (freedom + PRIOR_ROWS)
-    errors = np.sqrt(variances[:, None] / np.maximum(model.counts, 1))
+    # A pair's mean rests on its effective number of rows.
+    masses = np.ones(len(squares)) if rows.sampling_weights is None else rows.sampling_weights
+    sums, squared = (
+        np.bincount(rows.pairs, each, model.counts.size) for each in (masses, masses**2)
+    )
+    effective = (sums**2 / np.maximum(squared, 1e-300)).reshape(model.shape)
+    errors = np.sqrt(variances[:, None] / np.maximum(effective, 1))
     return critics.q - critics.values[:, None], errors
 
 

@@ -54,7 +54,7 @@ def test_the_source_survives_pickling_and_the_loss_of_the_file(people):
 def test_a_gap_in_one_next_feature_is_still_a_next_state():
     rows = frame(x=[1, 2], c="a", next_x=[NAN, NAN], next_c=["b", None], truncated=1)
     log = read_log(rows, features=["x", "c"])
-    assert_array_equal(log.uncensored().next_states.features, [[NAN, 1]])
+    assert_array_equal(log.next_states.features[~log.censored], [[NAN, 1]])
     assert log.schema.categories[0].texts == (("a",), ("b",))
 
 
@@ -72,7 +72,8 @@ def test_stray_words_and_identifiers_are_not_categories():
 
 def test_rows_lead_back_to_the_table_also_after_a_split():
     rows = frame(episode=[1, 2, 1, 2, 1], t=[3, 1, 1, 2, 2], state=list("abcde"))
-    log = read_log(rows, time="t", last_row="truncated").uncensored()
+    log = read_log(rows, time="t", last_row="truncated")
+    log = log.subset(~log.censored)
     assert (log.rows.tolist(), log.next_rows.tolist()) == ([2, 4, 1], [4, 0, 3])
     for part in log.split(0.5, 0):
         assert part.times.tolist() == rows.t[part.rows].tolist()
