@@ -59,6 +59,10 @@ def _provenance_of(policy: object) -> str:
     match policy:
         case Policy():
             return policy.learned_from
+        case dict():
+            return max(
+                (r.learned_from for r in policy.values() if isinstance(r, Policy)), default=""
+            )
         case Table():
             return _provenance_of(policy.name)
         case str() | Path():

@@ -20,6 +20,7 @@ from jaxoffpac.logs.policies.portable.trees import (
     allowed_by,
     tree_from_json,
 )
+from jaxoffpac.logs.reading.columns import named
 from jaxoffpac.logs.reading.features import read_features
 from jaxoffpac.logs.reading.table import Table
 
@@ -82,20 +83,24 @@ class Restriction:
         frame = table.frame()
         return Table(frame.assign(**self._flags(self.function(frame))))
 
-    def in_table(self, table: Table) -> np.ndarray:
-        """(N, A)."""
-        return allowed_by(self.trees, read_features(table, self.schema))
+    def in_table(self, table: Table, states: Labels | None = None) -> np.ndarray:
+        """(N, A). The one column of some `states` may go by its default name."""
+        names = {}
+        if states is not None:
+            names = dict(zip(states.columns, named(table, states, "state"), strict=True))
+        headers = [names.get(name, name) for name in self.schema.features]
+        return allowed_by(self.trees, read_features(table, self.schema, columns=headers))
 
     def in_log(self, log: Log, states: States) -> np.ndarray:
         """(N, A), for states that are coded as in `log`."""
         return allowed_by(self.trees, self.features(log, states))
 
     def columns(self, log: Log, states: States) -> list[Column]:
-        schema, named = (
-            self.schema,
-            zip(self.schema.features, self.features(log, states).T, strict=True),
-        )
-        return [Column(n, each, schema.categories_of(n), schema.date_form(n)) for n, each in named]
+        schema, features = self.schema, self.features(log, states).T
+        return [
+            Column(name, values, schema.categories_of(name), schema.date_form(name))
+            for name, values in zip(schema.features, features, strict=True)
+        ]
 
     def features(self, log: Log, states: States) -> np.ndarray:
         if not self.flagged or log.allowed is None:
@@ -112,7 +117,7 @@ class Restriction:
 
 def flag_name(actions: Labels, code: int) -> str:
     """Names match whatever their punctuation, so that of -1 or 0.5 is spelt out."""
-    label = actions.name(code)
+    label = actions.name(code).removesuffix(".0")
     return "allowed_" + ("minus" + label[1:] if label[:1] == "-" else label).replace(".", "point")
 
 

@@ -140,6 +140,23 @@ def test_an_action_on_record_where_none_was_due_is_not_counted():
         assert "the one on record was not counted" in str(found)
 
 
+@pytest.mark.parametrize("responders_rest", [True, False])
+def test_those_who_leave_after_a_visit_are_modelled_by_it(responders_rest):
+    """Most responders leave before their second decision, and theirs are the lowest outcomes."""
+    rows = trial(0, 3_000)
+    rows = rows.assign(pain=rows.pain - 5 * rows.responded)
+    if not responders_rest:
+        rows.loc[rows.responded, "second"] = np.resize(["boost", "switch"], rows.responded.sum())
+    layout, regime = {"allowed": SECOND if responders_rest else None}, {"learner": "linear"}
+    whole = jo.evaluate(read(rows, **layout), always="a,boost", **regime)
+    rows.loc[rows.responded & (rows.index % 3 > 0), ["second", "pain"]] = np.nan
+    found = jo.evaluate(
+        read(rows, missing_reward="at-random", **layout), always="a,boost", **regime
+    )
+    assert found.value.estimate == pytest.approx(whole.value.estimate, abs=0.1)
+    assert found.logged.estimate == pytest.approx(whole.logged.estimate, abs=0.1)
+
+
 def test_a_function_sees_nothing_of_later_stages():
     seen = []
     jo.evaluate(read(trial(0, 100)), lambda rows: seen.append(rows) or best(rows), learner="linear")

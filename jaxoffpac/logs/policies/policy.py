@@ -142,7 +142,7 @@ class Policy(abc.ABC):
         if self.restriction is None:
             return self._states_in(table), None
         table = self.restriction.completed(table)
-        return self._states_in(table), self.restriction.in_table(table)
+        return self._states_in(table), self.restriction.in_table(table, self.schema.states)
 
     def _named_rows(self, given: Any) -> tuple[Table, bool] | None:
         """A data frame or one named row as a table, and whether it was a single row."""

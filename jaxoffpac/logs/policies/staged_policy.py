@@ -35,7 +35,8 @@ class StagedPolicy(Policy):
     def stages(self) -> dict[str, Policy]:
         """Each stage's own policy, by its action's column."""
         names = (stage.action for stage in self.schema.stages)
-        return dict(zip(names, self.rules, strict=True))
+        rules = (dataclasses.replace(rule, learned_from=self.learned_from) for rule in self.rules)
+        return dict(zip(names, rules, strict=True))
 
     def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
         raise InputError("Each stage codes its states in its own way: use act, or one of stages.")

@@ -49,9 +49,10 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: 
     blank = np.column_stack([table.among(stage.action, MISSING_WORDS) for stage in stages])
     if blank[:, 0].any():
         raise table.fault(stages[0].action, int(blank[:, 0].argmax()), "; expected an action.")
-    # Someone with neither a further action nor an outcome has left.
-    present = ~(missing[:, None] & np.logical_and.accumulate(blank[:, ::-1], 1)[:, ::-1])
-    actions, taken = _actions(table, stages, blank | undecided, present)
+    # Someone with neither a further action nor an outcome has left, though maybe after a visit.
+    went_on = ~(missing[:, None] & np.logical_and.accumulate(blank[:, ::-1], 1)[:, ::-1])
+    present = _present(table, layout, went_on)
+    actions, taken = _actions(table, stages, blank | undecided, went_on | undecided)
 
     decided = [stage.action for stage in stages]
     measured = [name for name in names[1:] if name not in decided]
@@ -90,7 +91,7 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: 
     warnings += doubts.unused_weights(table, layout.weight, [*named, *layout.ignore])
     assumptions += [
         f"Where someone went on without a '{name}' ({count:,}), the action is '{NO_DECISION}'."
-        for name, count in zip(decided, (blank & present).sum(0), strict=True)
+        for name, count in zip(decided, (blank & went_on).sum(0), strict=True)
         if count
     ]
     assumptions += [
@@ -182,18 +183,40 @@ def _free_name(table: Table) -> str:
     return next(name for name in names if name not in table)
 
 
+def _present(table: Table, layout: Layout, went_on: np.ndarray) -> np.ndarray:
+    """(people, stages): also those who were measured for a stage like the others, and then left.
+
+    Their leaving may well depend on those measurements.
+    """
+    present = went_on.copy()
+    for number, (_, *names) in enumerate(layout.stages):
+        if number and names:
+            known = ~np.column_stack([table.among(name, MISSING_WORDS) for name in names])
+            usual = known[went_on[:, number]].all(0)
+            present[:, number] |= went_on[:, number - 1] & known.any(1) & known[:, usual].all(1)
+    return present
+
+
 def _actions(
-    table: Table, stages: tuple[Stage, ...], blank: np.ndarray, present: np.ndarray
+    table: Table, stages: tuple[Stage, ...], blank: np.ndarray, went_on: np.ndarray
 ) -> tuple[Labels, np.ndarray]:
-    """The actions of all stages together, and each person's code at each stage."""
+    """The actions of all stages together, and each person's code at each stage.
+
+    Someone who left before an action gets `NO_DECISION` if others did, and else another person's.
+    That is harmless: the chance of an action together with an outcome stays what it was.
+    """
     read = []
-    for stage, empty, there in zip(stages, blank.T, present.T, strict=True):
+    for stage, empty, there in zip(stages, blank.T, went_on.T, strict=True):
         if empty.all():
             raise table.fault(stage.action, 0, ", and no other row has an action.")
         codes, texts = table.take(~empty).labels([stage.action], MAX_ACTIONS)
         places = np.full(table.rows, -1)
         places[~empty] = codes
-        read.append((places, texts + [(NO_DECISION,)] * bool((empty & there).any())))
+        if (empty & there).any():
+            texts = [*texts, (NO_DECISION,)]
+        else:
+            places[empty] = np.resize(codes, empty.sum())
+        read.append((places, texts))
     labels = Labels.of(["action"], [text for _, texts in read for text in texts])
     return labels, np.column_stack([labels.find(texts)[places] for places, texts in read])
 

@@ -79,7 +79,8 @@ def _ranked(scores: Scores) -> tuple[np.ndarray, list[list[int]]]:
     Each starts with one action, or with two if those are few, and goes on from the best overall.
     """
     masks, places = distinct_masks(scores.allowed)
-    overall = np.argsort(-scores.overall(), kind="stable").tolist()
+    is_forced = ~masks[masks.sum(1) > 1].any(0)
+    overall = np.lexsort((-scores.overall(), is_forced)).tolist()
     overall = [action for action in overall if masks[:, action].any()]
     found = {}
     for first in itertools.permutations(overall, 2 if 1 < len(overall) <= FEW_ACTIONS else 1):

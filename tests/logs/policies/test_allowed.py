@@ -115,6 +115,14 @@ def test_a_table_policy_keeps_to_it_in_states_that_the_log_lacks():
     assert policy.probabilities(("west", "unknown"))["drug"] == 0
 
 
+def test_a_lone_state_column_may_go_by_its_default_name(tmp_path):
+    log = jo.read_log(patients(0, by_ward), one_step=True, state="ward", allowed=WARDS)
+    jo.improve(log, all_data=True, steps=200).policy.save(tmp_path / "out")
+    script = runpy.run_path(tmp_path / "out" / "predict.py")
+    for chances in jo.load_policy(tmp_path / "out").probabilities, script["predict"]:
+        assert chances({"state": "east"})["surgery"] == chances("west")["drug"] == 0
+
+
 def test_a_budget_over_features_keeps_to_it_and_counts_by_weight():
     rows = patients(0).assign(w=lambda rows: 1 + 9 * (rows.x < 0))
     log = jo.read_log(rows, one_step=True, features=["x"], allowed=by_age, weight="w")

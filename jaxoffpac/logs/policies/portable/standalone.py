@@ -187,8 +187,9 @@ class Rule:
 
     def _states(self, rows: Rows) -> np.ndarray:
         names = self.states.columns
-        renamed = len(names) == 1 and not rows.find(names[0]) and rows.find("state")
-        return rows.codes(self.states, ["state"] if renamed else names)
+        if len(names) == 1 and not rows.find(names[0]) and rows.find("state"):
+            rows.columns[names[0]] = [*rows.cells("state")]
+        return rows.codes(self.states, names)
 
 
 class SavedPolicy(Rule):
