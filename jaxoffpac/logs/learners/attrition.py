@@ -21,7 +21,7 @@ FEWEST_LOSSES = 10
 
 
 class Losses(NamedTuple):
-    """The models that stand in for what a log lacks."""
+    """The models that stand in for what a log lacks. They see its own actions, whatever is valued."""
 
     decisions: Decisions
     inputs: np.ndarray
@@ -76,8 +76,8 @@ class Losses(NamedTuple):
 
     def _chances(self, inputs: np.ndarray, rows: np.ndarray, lost: np.ndarray) -> np.ndarray:
         """Each row's probability of not being lost."""
-        decisions, actions = self.decisions, self.decisions.actions[rows]
-        if decisions.num_actions:
+        decisions, actions = self.decisions, self.decisions.log.actions[rows]
+        if actions.ndim == 1:
             actions = actions[:, None] == np.argsort(-np.bincount(actions))[:MOST_INDICATORS]
         inputs, kept = np.hstack([inputs, _standardised(actions)]), 1 * ~lost
         sample = Sample(inputs, kept, kept, 2, decisions.masses[rows])
@@ -87,13 +87,13 @@ class Losses(NamedTuple):
         self, inputs: np.ndarray, rows: np.ndarray, lost: np.ndarray, targets: np.ndarray
     ) -> np.ndarray:
         """Each row's prediction, by the other folds' rows that are not lost."""
-        decisions, actions = self.decisions, self.decisions.actions[rows]
+        decisions, actions = self.decisions, self.decisions.log.actions[rows]
         if lost.all():
             return targets
-        if not decisions.num_actions:
+        if actions.ndim > 1:
             inputs, actions = np.hstack([inputs, _standardised(actions)]), np.zeros(len(rows), int)
         kept, order = np.flatnonzero(~lost), np.argsort(lost, kind="stable")
-        count, masses = decisions.num_actions or 1, decisions.masses[rows[kept]]
+        count, masses = len(decisions.log.schema.actions) or 1, decisions.masses[rows[kept]]
         sample = Sample(inputs[order], actions[kept], targets[kept], count, masses)
         found = cross_fit(_tried(self.outcomes, lost), sample, decisions.folds[rows[order]])
         return found.predictions[np.argsort(order), actions]

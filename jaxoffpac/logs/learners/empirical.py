@@ -34,6 +34,8 @@ class Rows(NamedTuple):
     missing: np.ndarray | None = None
     censored: np.ndarray | None = None
     """Such a row's next state is used only if no row of its pair shows one."""
+    strata: np.ndarray | None = None
+    """What else losses may depend on, beside the pair."""
 
     @property
     def pairs(self) -> np.ndarray:
@@ -55,6 +57,7 @@ class Rows(NamedTuple):
         if self.missing is None and self.censored is None:
             return Attrition(rewards, imputed, observed, staying, shown), lambda ahead: ahead
         cells, masses = crossed(self.pairs, self.terminated), self.masses
+        cells = cells if self.strata is None else crossed(cells, self.strata)
 
         def means(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
             return (np.bincount(cells, masses * values) / np.bincount(cells, masses))[cells]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import signal
 
 from jaxoffpac.logs.codings import UNSEEN, Column
 from jaxoffpac.logs.encoding import named_columns
@@ -17,7 +16,7 @@ MOST_ACTIONS, MOST_COLUMNS = 4, 12
 # A mean of few residuals is shrunk towards 0, as if it had so many more.
 PRIOR_STEPS = 2
 # Per step, for effects that fade.
-DECAY = 0.7
+DECAY, MOST_LAGS = 0.7, 8
 ACTION = "the action"
 
 
@@ -42,8 +41,10 @@ def summaries(decisions: Decisions, critics: Critics) -> list[Column]:
         return totals - (totals - values)[first]
 
     def fading(values: np.ndarray) -> np.ndarray:
-        totals = signal.lfilter([1], [1, -DECAY], values)
-        return totals - (totals - values)[first] * DECAY**steps / DECAY
+        lags = range(min(MOST_LAGS, steps.max()))
+        return sum(
+            (DECAY**k * (k < steps) * np.roll(values, k) for k in lags), start=np.zeros(size)
+        )
 
     residuals = _reward_residuals(decisions, critics)
     after = {"the last reward": residuals}

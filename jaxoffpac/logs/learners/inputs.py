@@ -12,6 +12,9 @@ from jaxoffpac.logs.log import PRIVATE_SHARE
 from jaxoffpac.logs.structure import Decisions
 
 MOST_CATEGORIES = 300
+# Among so many labels, one with fewer rows is left to the linear adjustment. A model would learn
+# its effect from so few other rows that their actions, and so the row's own, would bias it.
+MANY_LABELS, FEWEST_LABEL_ROWS = 100, 20
 # Indicators of all columns at all places, for the sake of memory.
 MOST_INDICATOR_CELLS = 10**8
 # In standard deviations. One wild value would otherwise own a linear model's slope.
@@ -60,7 +63,7 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         if spread := values.std():
             standard = (values - values.mean()) / spread
             numeric = bool(((values > values.min()) & (values < values.max())).any())
-            if numeric and np.mean(standard**4) > LONG_TAILED:
+            if numeric and np.mean(np.square(standard**2)) > LONG_TAILED:
                 # Its ranks serve where a logarithm would.
                 blocks.append((_normal_scores(values)[:, None], True))
                 numeric = False
@@ -69,7 +72,7 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
     # Labels that are numbers may well be in order, as the bands of a measurement are.
     ordered = [Column(each.name, each.numbers()) for each in states if len(each.labels or ()) > 2]
     for column in columns + [each for each in ordered if not np.isnan(each.values).any()]:
-        block = Coding.of(column, most)(column.values)
+        block = Coding.of(column, min(most, _worth_modelling(column, decisions)))(column.values)
         if column.labels is None:
             for values in block.T:
                 add_numbers(values)
@@ -102,6 +105,12 @@ def most_categories(columns: list[Column], places: int) -> int:
     limits = np.arange(2, MOST_CATEGORIES + 1)
     cells = places * np.minimum(sizes[:, None], limits).sum(0)
     return int(limits[cells <= MOST_INDICATOR_CELLS].max(initial=2))
+
+
+def _worth_modelling(column: Column, decisions: Decisions) -> int:
+    if len(column.labels or ()) <= MANY_LABELS or column.name not in decisions.log.schema.features:
+        return MOST_CATEGORIES
+    return max(int(np.sum(np.bincount(column.values.astype(int) + 1) >= FEWEST_LABEL_ROWS)), 1)
 
 
 def is_identifier(column: Column, decisions: Decisions) -> bool:

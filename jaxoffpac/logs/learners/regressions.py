@@ -116,10 +116,10 @@ class Regressions:
         return Three(direct, ratio, direct + float(critics.weights @ critics.errors))
 
     def _attrition(self, losses: Losses) -> Attrition:
-        decisions, log = losses.decisions, losses.decisions.log
+        log = losses.decisions.log
         if log.missing is None and log.censored is None:
             return losses.attrition()
-        data = losses.inputs, decisions.actions, log.rewards, log.missing, log.censored
+        data = losses.inputs, log.actions, log.rewards, log.missing, log.censored
         return self.memory.recall("attrition", data, losses.attrition)
 
     def _behaviour(self, decisions: Decisions, inputs: np.ndarray) -> np.ndarray:

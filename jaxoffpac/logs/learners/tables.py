@@ -59,6 +59,8 @@ class Cells(NamedTuple):
             log.sampling_weights,
             log.missing,
             log.censored,
+            # The logging policy is valued with a single action.
+            log.actions if decisions.num_actions == 1 else None,
         )
         return cls(rows, choices.table[index], cells)
 

@@ -6,6 +6,7 @@ widens the intervals, and a large one takes the trust away.
 """
 
 import dataclasses
+import heapq
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ NEGLIGIBLE_BIAS, LARGEST_BIAS = 0.25, 2.0
 LARGEST_BY_PROXY = 0.5
 # A direction is solved for only if the TD errors depend on it with a p-value below this.
 SCREENING_LEVEL = 0.2
+# In a large log, only the clearest are: so many rows in all, or one direction.
+MOST_SOLVED_ROWS = 3_000_000
 # In rows.
 RIDGE = 1.0
 MOST_REFITS, MOST_ADDED = 2, 3
@@ -165,21 +168,28 @@ def biases(
         for each in (subject.flow.measure, subject.critics.attrition.observed)
     )
     tried, candidates = 0, []
-    for direction in proposed if len(own) else ():
-        tried, (_, flow, functions, groups, values, other) = tried + 1, direction
-        errors, tests = (other or usual)[0], []
-        for each in other or usual:
-            tests += [] if groups is None else [dependence(each[own], groups[own])]
-            tests += [] if values is None else [trend(each[every], values[every])]
-        found = strongest(tests) if tests else Dependence(np.nan, 0)
-        if found.chance > SCREENING_LEVEL:
-            continue
-        changes, _, explained, size = corrected(flow, functions, errors, RIDGE)
+
+    def screened() -> Iterator[tuple[Dependence, Direction]]:
+        nonlocal tried
+        for direction in proposed if len(own) else ():
+            tried, groups, values, tests = tried + 1, direction.groups, direction.values, []
+            for each in direction.errors or usual:
+                tests += [] if groups is None else [dependence(each[own], groups[own])]
+                tests += [] if values is None else [trend(each[every], values[every])]
+            found = strongest(tests) if tests else Dependence(SCREENING_LEVEL, 0)
+            if found.chance <= SCREENING_LEVEL:
+                yield found, direction
+
+    most = max(MOST_SOLVED_ROWS // len(log), 1)
+    for found, direction in heapq.nsmallest(most, screened(), key=lambda each: each[0].chance):
+        errors = (direction.errors or usual)[0]
+        changes, _, explained, size = corrected(direction.flow, direction.functions, errors, RIDGE)
         if abs(shift := float(changes @ errors)) > NEGLIGIBLE_BIAS * standard_error:
             error = _standard_error(changes, errors - explained, log.units, size)
             chance = 2 * special.stdtr(max(log.units.max(), 1), -abs(shift) / (error or 1e-300))
-            candidates.append((Bias(direction, shift, found.share), np.fmin(chance, found.chance)))
-    return [bias for bias, chance in candidates if 2 * tried * chance < level]
+            if 2 * tried * min(chance, found.chance) < level:
+                candidates.append(Bias(direction, shift, found.share))
+    return candidates
 
 
 def _standard_error(

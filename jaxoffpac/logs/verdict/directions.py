@@ -164,7 +164,7 @@ def of_the_columns(subject: Subject) -> Iterator[Direction]:
     for (first, ours), (second, theirs) in itertools.combinations(coarse, 2):
         name = f"'{first}' and '{second}' together"
         yield _direction(name, Spline(3 * ours + theirs, none, 10), flow, decisions)
-    if functions := named_functions(decisions, choices):
+    if len(decisions) <= MOST_SCREENED_ROWS and (functions := named_functions(decisions, choices)):
         yield Direction("the named columns together", flow, functions, None)
     if not decisions.num_actions:
         taken, chosen = standard_actions(decisions, choices)
