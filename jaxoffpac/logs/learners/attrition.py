@@ -21,7 +21,7 @@ FEWEST_LOSSES = 10
 
 
 class Losses(NamedTuple):
-    """The models that stand in for what a log lacks. They see its own actions, whatever is valued."""
+    """The models of what a log lacks. They see its own actions, whatever is valued."""
 
     decisions: Decisions
     inputs: np.ndarray

@@ -165,7 +165,8 @@ def of_the_columns(subject: Subject) -> Iterator[Direction]:
         name = f"'{first}' and '{second}' together"
         yield _direction(name, Spline(3 * ours + theirs, none, 10), flow, decisions)
     if len(decisions) <= MOST_SCREENED_ROWS and (functions := named_functions(decisions, choices)):
-        yield Direction("the named columns together", flow, functions, None)
+        name = "the named columns together"
+        yield Direction(name, flow, _for_own_actions(functions, subject), None)
     if not decisions.num_actions:
         taken, chosen = standard_actions(decisions, choices)
         name = "the actions nearest to the policy's"
@@ -175,6 +176,18 @@ def of_the_columns(subject: Subject) -> Iterator[Direction]:
         # The policy's own action is as near as the nearest row's.
         nearest = _direction(name, Spline(none.astype(int), none, spline.width), flow, decisions)
         yield logged._replace(functions=logged.functions._replace(acting=nearest.functions.acting))
+
+
+def _for_own_actions(functions: Functions, subject: Subject) -> Functions:
+    """Times the policy's probability of the action, for slopes that the other actions lack."""
+    decisions, table, index = subject.decisions, subject.choices.table, subject.choices.index
+    if not decisions.num_actions:
+        return functions
+    own, usual = table[index[: len(decisions)], decisions.actions], np.sum(table**2, 1)[index]
+    return Functions(
+        lambda rows: scaled(functions.logged(rows), own[rows]),
+        lambda places: scaled(functions.acting(places), usual[places]),
+    )
 
 
 def _is_sorted(rewards: np.ndarray) -> bool:

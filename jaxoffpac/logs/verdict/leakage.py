@@ -18,6 +18,8 @@ MOST_ROWS = 20_000
 CLEAR = 3.3
 # In a large log, what both models miss of an honest policy is clear too, but it is weaker.
 LEAST_CORRELATION = 0.08
+# No column that was known beforehand plausibly tells more of an action's outcome.
+MOST_CORRELATION = 0.5
 MEMORISED = (
     "The policy's choices follow the luck of single rows, beyond what the named columns explain, "
     "as those of a model that was fitted to this log do. Value it on rows that it has not seen. "
@@ -74,18 +76,19 @@ def memorisation(decisions: Decisions, choices: Choices, critics: Critics) -> It
     targets, units = (critics.taken + critics.errors)[rows], decisions.log.units[rows]
 
     def is_clear(terms: np.ndarray) -> bool:
-        return bool(terms.sum() > CLEAR * norm(np.bincount(units, terms - terms.mean())))
+        return abs(terms.sum()) > CLEAR * norm(np.bincount(units, terms - terms.mean()))
 
     def follows_luck(outcomes: Sequence[Candidate], classifiers: Sequence[Candidate]) -> bool:
         usual = probabilities(classifiers, Sample(inputs, chosen, chosen, count), folds)
         q = cross_fit(outcomes, Sample(inputs, actions, targets, count), folds).predictions
         quirks = (chosen == actions) - usual[places, actions]
         residuals = targets - q[places, actions]
-        is_strong = quirks @ residuals > LEAST_CORRELATION * norm(quirks) * norm(residuals)
-        if not (is_strong and is_clear(quirks * residuals)):
+        correlation = quirks @ residuals / (norm(quirks) * norm(residuals) or 1)
+        if correlation < LEAST_CORRELATION or not is_clear(quirks * residuals):
             return False
         # An unnamed column may tell of the outcome, but in a trial not of the logged action.
-        return is_clear(quirks) or not _reads_unnamed(decisions, choices)
+        is_beyond_columns = is_clear(quirks) or correlation > MOST_CORRELATION
+        return is_beyond_columns or not _reads_unnamed(decisions, choices)
 
     linear = [Linear()], [Frequencies(), Logistic()]
     richer = [*linear[0], Trees(MOST_ROUNDS)], [*linear[1], BoostedChoices(MOST_ROUNDS)]

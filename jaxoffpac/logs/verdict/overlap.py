@@ -22,8 +22,8 @@ from jaxoffpac.logs.verdict.drift import strongest_drift
 from jaxoffpac.logs.verdict.partition import MOST_SEARCHED_CELLS
 
 LEAVES, MOST_ROWS, MOST_LABELS = 12, 20_000, 30
-# That any of the regions that were searched is so empty by chance.
-LEVEL = 0.02
+# That a region is so empty by chance, before Bonferroni's correction for the tree's inputs.
+LEVEL = 0.001
 # A model that has learned of the gap itself must not excuse it: at least this share of an
 # action's overall frequency is expected anywhere.
 THIN = 0.25
@@ -88,7 +88,9 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
     # A unit's rows may all share one draw of the action.
     units = np.bincount(np.unique(np.column_stack([leaves, log.units[rows]]), axis=0)[:, 0])
     expected = np.minimum(expected, units) if log.unit_kind != "blocks" else expected
-    is_empty = (counts < RARE_SHARE * due) & (special.pdtr(counts, expected) < LEVEL / inputs.size)
+    is_empty = (counts < RARE_SHARE * due) & (
+        special.pdtr(counts, expected) < LEVEL / len(questions)
+    )
     if not is_empty.any():
         return coverage
 
