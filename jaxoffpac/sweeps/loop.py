@@ -19,7 +19,6 @@ from chex import ArrayTree
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
-from jax.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm, Info, WeightedSum
 from jaxoffpac.backend.fusion import COMPILE_FAST, RUN_FAST, RUN_ONCE, jit_with
@@ -96,7 +95,7 @@ class Carry(NamedTuple):
     excess: Info
     """What rounding has added to each sum."""
 
-    def means(self, steps: ArrayLike) -> Info:
+    def means(self, steps: Any) -> Info:
         """One point of each curve, after `steps` steps since the last record."""
 
         def mean(entry: Any) -> Any:

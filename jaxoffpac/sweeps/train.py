@@ -157,7 +157,7 @@ def _recorded(
         carry = advance(carry, span)
         return carry.emptied(), carry.means(span.steps)
 
-    starts = Clock(*np.transpose([Clock.at(step) for step in ends[:-1]]))
+    starts = Clock(*np.array([Clock.at(step) for step in ends[:-1]]).T)
     carry, curves = jax.lax.scan(take_record, carry, Span(starts, np.diff(ends).astype(np.int32)))
     # A record that ends in the same round as the one before has no steps of its own.
     firsts = np.searchsorted(ends[1:], ends[1:])

@@ -18,6 +18,7 @@ from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
 from jaxoffpac.sweeps.descriptions import plain
+from jaxoffpac.sweeps.devices import is_key
 from jaxoffpac.sweeps.loop import Carry
 from jaxoffpac.sweeps.snapshots import Snapshot
 
@@ -77,7 +78,7 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
         if "formerly" in field.metadata and begun_in <= BEFORE_CHANGES
     }
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
-        former |= {"ratio_clip": 10.0, "iterate": "last"}
+        former |= {"ratio_clip": 10.0, "target_step": 0.03, "iterate": "last"}
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):
         return former
     if isinstance(algorithm, TwoTimescale):
@@ -105,7 +106,7 @@ def _leaves(node: Any, saved: Iterator[Any], source: Any, runs: int) -> list[np.
 
     def cast(leaf: np.ndarray | None, like: jax.Array) -> np.ndarray | None:
         """A position has gained an axis of environments, and an observation its own type."""
-        if leaf is None or jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        if leaf is None or is_key(like):
             return leaf if leaf is None else leaf.reshape(runs, *like.shape[1:], -1)
         whole = leaf.dtype.kind == "f" and like.dtype.kind in "iub"
         return (leaf.round() if whole else leaf).astype(like.dtype).reshape(runs, *like.shape[1:])

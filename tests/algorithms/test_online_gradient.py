@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.dr_offpac.critics import Off
+from jaxoffpac.algorithms.dr_offpac.equations import td_errors
 from jaxoffpac.algorithms.dr_offpac.parts import Four
 from jaxoffpac.backend.noise import Noise
 
@@ -98,6 +99,28 @@ def test_it_is_exact_when_the_critics_or_their_corrections_are():
     assert miss(q + error, ratio, None, -error) < 0.02
     assert miss(q, ratio + error, -error, None) < 0.02
     assert miss(q + error, ratio, None, None) > 0.2
+
+    @jax.jit
+    def mean_errors(words, table):
+        """Those of Q's multi-step targets, for each pair."""
+        _, batch, placed = source.stream.draw(state.stream, words, state.params, source, algorithm)
+
+        def read(batch):
+            rows = batch.rows
+            return table[
+                jnp.concatenate([x for x in (rows.logged, rows.inputs) if x is not None]).argmax(-1)
+            ]
+
+        targets = batch.lookahead.targets(batch, read)
+        errors = td_errors(targets, targets.rewards, read(batch))
+        pairs = 2 * batch.rows.logged.argmax(-1) + batch.pairs % 2
+        return jnp.zeros(6).at[pairs].add(errors) / jnp.zeros(6).at[pairs].add(1)
+
+    # The buffer's actions were uniform. Tree backup has the policy's own Q as its fixed point all
+    # the same, and takes more of a constant error away than one step's 1 - g = 0.28.
+    words = RANDOM.integers(2**32, size=source.stream.noise_size(algorithm), dtype="u4")
+    assert_allclose(mean_errors(words, q), 0, atol=0.06)
+    assert (mean_errors(words, q + 10) < -3.3).all()
 
 
 @pytest.mark.parametrize("action_gradient", ["pathwise", "score"])

@@ -69,7 +69,7 @@ def test_batches_hold_the_latest_transitions_and_windows_stay_in_their_episodes(
     algorithm = SMALL.replace(
         buffer_size=size, batch_size=256, num_envs=num_envs, n_step=3, novelty=None
     )
-    source = algorithm.prepare(jo.Environment(reset, step, 2, gamma=0.5))
+    source = algorithm.prepare(jo.Environment(reset, step, (0, 1), gamma=0.5))
     scaling = source.policy.scaling
 
     def draw(memory, words):
@@ -79,8 +79,12 @@ def test_batches_hold_the_latest_transitions_and_windows_stay_in_their_episodes(
 
     memory, (_, (batches, buffers)) = collected(algorithm, source, 40, draw)
     here, entered, far = (
-        np.round(rows[..., 0] * scaling.spread + scaling.centre)
-        for rows in (batches.rows.logged, batches.rows.inputs, batches.multi_step.rows.inputs)
+        np.round(rows[..., 0].reshape(40, -1) * scaling.spread + scaling.centre)
+        for rows in (
+            batches.rows.logged,
+            batches.rows.inputs,
+            batches.lookahead.spanning.rows.inputs,
+        )
     )
     fell = here % 30 == 1
     assert_array_equal(here, batches.rewards)
@@ -94,8 +98,10 @@ def test_batches_hold_the_latest_transitions_and_windows_stay_in_their_episodes(
         for row, count in enumerate(counts[:20]):
             window = list(itertools.takewhile(stored.__contains__, count + np.arange(3)))
             goes_on = window[-1] % 30 != 1
-            assert batches.multi_step.rewards[time, row] == window @ 0.5 ** np.arange(len(window))
-            assert batches.multi_step.discounts[time, row] == goes_on * 0.5 ** len(window)
+            assert batches.lookahead.spanning.rewards[time, row] == window @ 0.5 ** np.arange(
+                len(window)
+            )
+            assert batches.lookahead.spanning.discounts[time, row] == goes_on * 0.5 ** len(window)
             assert not goes_on or far[time, row] == window[-1] + 1
 
 

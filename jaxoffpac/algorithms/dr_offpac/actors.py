@@ -73,5 +73,7 @@ class Averaged(struct.PyTreeNode):
         return self.actor.init(state._replace(drawn=optax.tree.cast(state.params, float)), settings)
 
     def update(self, state: State, gradient: optax.Params, scene: Scene, noise: Noise) -> State:
-        state, share = self.actor.update(state, gradient, scene, noise), RECENCY / (RECENCY + noise.step)
+        state = self.actor.update(state, gradient, scene, noise)
+        assert state.drawn is not None
+        share = RECENCY / (RECENCY + noise.step)
         return state._replace(drawn=optax.incremental_update(state.params, state.drawn, share))

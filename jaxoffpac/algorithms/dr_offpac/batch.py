@@ -5,7 +5,7 @@ gathers from tables and scatters into them, whatever the critic's function class
 """
 
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import chex
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxoffpac.models.pair_models import Rows
 class Lookahead(Protocol):
     """The steps that followed a batch's transitions, from which Q learns faster."""
 
-    def targets(self, batch: "Batch", q: Callable[["Batch"], Array]) -> "Batch":
+    def targets(self, batch: "Batch", q: Callable[["Batch"], Any]) -> "Batch":
         """A batch whose value equation has those steps in it. `q` gives any batch's table of Q."""
         ...
 

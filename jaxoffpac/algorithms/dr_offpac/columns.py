@@ -23,11 +23,15 @@ from jaxoffpac.models.batch_policies import (
 )
 from jaxoffpac.models.heads import normal
 from jaxoffpac.models.networks import apply_rows
+from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.pair_models import Rows
 
 # Each is drawn with its mirror image, and takes the other draws as its baseline.
 ACTION_DRAWS = 2
 TRANSITIONS_PER_START = 4
+
+Fields = tuple[ObservedPolicy, Array, int, Array | None]
+"""Those of a `BatchPolicy`."""
 
 
 class Sample(NamedTuple):
@@ -71,14 +75,14 @@ class EveryAction(struct.PyTreeNode):
             batch = batch.sample_actions(words[0], words[1, : len(batch.starts)])
         return batch, source
 
-    def _policy(self, fields: tuple, settings: Settings) -> DiscretePolicy | MixedPolicy:
+    def _policy(self, fields: Fields, settings: Settings) -> DiscretePolicy | MixedPolicy:
         return DiscretePolicy(*fields)
 
 
 class EveryActionMixed(EveryAction):
     """The same, for a policy of which `behaviour_share` is the logged one."""
 
-    def _policy(self, fields: tuple, settings: Settings) -> MixedPolicy:
+    def _policy(self, fields: Fields, settings: Settings) -> MixedPolicy:
         return MixedPolicy(*fields, settings.behaviour_share)
 
 
@@ -130,8 +134,7 @@ def starts_for(transitions: int) -> int:
     return -(-transitions // TRANSITIONS_PER_START)
 
 
-def _on_rows(sample: Sample, source: Source) -> tuple:
-    """The fields of a `BatchPolicy`."""
+def _on_rows(sample: Sample, source: Source) -> Fields:
     return source.policy, sample.entered, len(sample.logged), sample.allowed
 
 

@@ -39,6 +39,8 @@ class NetworkCritic(struct.PyTreeNode):
     """Which default step size it takes."""
     clip: float = struct.field(pytree_node=False, default=10.0)
     """The default `ratio_clip`."""
+    target_step: float = struct.field(pytree_node=False, default=0.03)
+    """The default of that setting."""
 
     def init(self, key: Array, source: Source) -> Fit:
         params = self.model.init(key)
@@ -80,7 +82,9 @@ class ValueNetwork(NetworkCritic):
         return self._values(self.model.apply(fit.target, scene.batch.rows), scene)
 
     def update(self, fit: Fit, equation: Equation, scene: Scene) -> Fit:
-        target = optax.incremental_update(fit.params, fit.target, scene.settings.target_step)
+        chosen = scene.settings.target_step
+        share = self.target_step if chosen is None else chosen
+        target = optax.incremental_update(fit.params, fit.target, share)
         return super().update(fit, equation, scene)._replace(target=target)
 
     def _outputs(self, params: optax.Params, scene: Scene) -> Array:

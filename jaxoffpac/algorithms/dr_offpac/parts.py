@@ -4,7 +4,7 @@ A part holds data and choices. It reads every number from the run's settings and
 steps, since a grid changes those after `prepare`.
 """
 
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 import optax
@@ -94,8 +94,8 @@ class Collector(Protocol[T]):
 class Offline(struct.PyTreeNode):
     """The `Collector` of data that never grow."""
 
-    transitions: ClassVar[int] = 1
-    updates: ClassVar[int] = 1
+    transitions: int = struct.field(pytree_node=False, default=1)
+    updates: int = struct.field(pytree_node=False, default=1)
 
     def collecting_size(self, settings: Settings) -> int:
         return 0

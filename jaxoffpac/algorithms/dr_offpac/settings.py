@@ -71,8 +71,9 @@ class Settings(Algorithm):
     this share of the logged one."""
     anneal: float | None = number(None, low=1)
     """The step by which the actor's and the networks' step sizes have fallen, linearly, to 0."""
-    target_step: float = number(0.03, high=1)
-    """The share by which a value network's target moves towards it at each step."""
+    target_step: float | None = number(None, high=1)
+    """The share by which a value network's target moves towards it at each update. Default: 0.03,
+    or 0.1 on an environment."""
     ratio_clip: float | None = number(None, low=1)
     """A ratio network stays between this and its inverse. Default: 10, or 2 on an environment."""
     action_std: float | None = static(None)
@@ -97,8 +98,8 @@ class Settings(Algorithm):
     updates_per_step: int | None = count(None, high=1_000)
     """Updates after each round of `num_envs` transitions. Default: 1."""
     n_step: int | None = count(None, high=100)
-    """On an environment, the steps of reward in Q's targets. They are not corrected for the
-    policies that took them. Default: 5, or 1 for linear critics."""
+    """On an environment, the steps of reward in Q's targets: by tree backup for discrete actions,
+    and uncorrected for continuous ones. Default: by the environment's shapes."""
     entropy: float | None = number(0.3, high=1)
     """On an environment, what an entropy term tunes its own weight to keep: this share of a uniform
     policy's entropy, or of each continuous action's range. None leaves the term out."""

@@ -91,7 +91,9 @@ class DROffPAC(Settings):
             state, info = self._update(state, Noise(words, noise.step), source, pace)
             return state, info | curves
         each = Noise(words.reshape(updates, -1), noise.step * updates + jnp.arange(updates))
-        state, info = jax.lax.scan(lambda *given: self._update(*given, source, pace), state, each)
+        state, info = jax.lax.scan(
+            lambda now, own: self._update(now, own, source, pace), state, each
+        )
         return state, jax.tree.map(jnp.mean, info) | curves
 
     def _update(

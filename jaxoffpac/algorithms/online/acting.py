@@ -87,7 +87,7 @@ class Actors(struct.PyTreeNode):
         head, words = policy.head, words.reshape(self.count, -1)
         fresh, moving, rest = jnp.split(words, [head.noise_size, head.noise_size + 2], 1)
         outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))
-        if warm_up is not None:
+        if warm_up is not None and crowd.held is not None:
             fresh = jnp.where((steps < warm_up) & (uniform(rest) * HOLD >= 1), crowd.held, fresh)
             outputs = jnp.where(steps < warm_up, 0, outputs)
         actions = head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)

@@ -31,8 +31,7 @@ class Values(NamedTuple):
 
 
 class Objective(Protocol):
-    @property
-    def discounted(self) -> bool: ...
+    discounted: ClassVar[bool]
 
     @property
     def noise_size(self) -> int:

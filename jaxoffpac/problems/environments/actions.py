@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 
 from jaxoffpac import checks
@@ -75,12 +75,13 @@ def head_for(actions: Actions) -> Head:
     return Gaussian.between(low, high)
 
 
-def joint_mask(head: Head, allowed: ArrayTree) -> Array:
+def joint_mask(head: Head, allowed: Any) -> Array:
     """A flag for each of a `Categorical`'s outputs, from a mask of them or one for each choice."""
     if not isinstance(head, Categorical):
         raise InputError("allowed is a mask of discrete actions, and these are continuous.")
     sizes = head.sizes or (head.outputs,)
-    if isinstance(allowed, tuple | list) and tuple(map(np.shape, allowed)) == tuple(zip(sizes)):
+    per_choice = [(size,) for size in sizes]
+    if isinstance(allowed, tuple | list) and [np.shape(x) for x in allowed] == per_choice:
         each = jnp.meshgrid(*(jnp.asarray(mask, bool) for mask in allowed), indexing="ij")
         return jnp.stack(each).all(0).ravel()
     ragged = len(set(map(np.shape, jax.tree.leaves(allowed)))) != 1

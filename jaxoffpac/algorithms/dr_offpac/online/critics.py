@@ -25,6 +25,7 @@ from jaxoffpac.problems.environments.walk import Walk
 NETWORK, FOURIER = MLP((64, 64), normalised=True), RandomFourier(64)
 # A buffer is close to the policy already, and a state that has lost its weight is soon forgotten.
 RATIO_CLIP = 2.0
+TARGET_STEP = 0.1
 # A correction whose critic is off has to learn all of it, and not a small repair.
 STAND_INS = {("II", "grad_q"): RatioNetwork, ("III", "grad_ratio"): ValueNetwork}
 
@@ -61,7 +62,8 @@ def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) 
         model = Network(body, outputs)
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
     slow = isinstance(model, SharedHead) and role in repairs.REPAIRS.values() and not stand_in
-    return critic.replace(solver="slow adam" if slow else "online adam", clip=RATIO_CLIP)
+    solver = "slow adam" if slow else "online adam"
+    return critic.replace(solver=solver, clip=RATIO_CLIP, target_step=TARGET_STEP)
 
 
 def _linear(

@@ -1,6 +1,6 @@
 """The `Collector` that acts in an environment, and the `Stream` that replays what it stored."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ class Replay(struct.PyTreeNode):
     def noise_size(self, settings: Settings) -> int:
         return (2 + self.columns.words_per_transition(settings)) * self.batch_size
 
-    def init(self, key: Array) -> None:
+    def init(self, key: Array) -> Any:
         """Its memory depends on the settings, so `begin` makes it."""
 
     def begin(self, memory: None, key: Array, settings: Settings) -> Memory:
