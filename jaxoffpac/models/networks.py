@@ -4,6 +4,7 @@ Each ends in a linear layer that starts at zero. So any Flax module fits any rol
 size of its output, and learning starts from a uniform policy or a constant critic.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, runtime_checkable
 
@@ -52,7 +53,7 @@ class MLP(nn.Module):
     """Hidden layers with leaky ReLU. Without any, the model is linear in its inputs."""
 
     hidden: tuple[int, ...] = (64, 64)
-    normalised: bool = False
+    normalised: bool = dataclasses.field(default=False, kw_only=True)
     """Whether large inputs are compressed to their square roots, and each layer is normalised."""
 
     def __post_init__(self) -> None:

@@ -70,7 +70,8 @@ def begun_in(folder: Path) -> int:
     """The format in which the folder's sweep took its first steps."""
     manifest = find_manifest(folder)
     first = manifest.get("begun_in", manifest.get("format", FORMAT_VERSION))
-    return first if first in range(FORMAT_VERSION) and _begun(folder) else FORMAT_VERSION
+    begun = any(map(_begun, [folder, *_cells(folder)]))
+    return first if first in range(FORMAT_VERSION) and begun else FORMAT_VERSION
 
 
 def remove(folder: Path) -> None:

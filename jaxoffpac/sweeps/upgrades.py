@@ -79,6 +79,7 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
     }
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
         former |= {"ratio_clip": 10.0, "target_step": 0.03, "iterate": "last"}
+        former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):
         return former
     if isinstance(algorithm, TwoTimescale):
@@ -86,7 +87,6 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
     if isinstance(algorithm, DROffPAC):
         former |= {"num_envs": 1, "updates_per_step": 1, "n_step": 1, "batch_size": 32}
         former |= {"buffer_size": 50_000, "action_gradient": "score", "standardise": "numbers"}
-        former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
         chosen = algorithm.optimizer
         if chosen == "adam" or (callable(chosen) and chosen is not optax.sgd):
             former["actor_step"] = 0.001

@@ -28,6 +28,8 @@ class Known(Off):
 
     def read(self, fit, scene):
         rows, shape = scene.batch.rows, (-1, scene.batch.probs.shape[1])
+        if rows.logged is None:
+            return self.function(rows.inputs)
         logged, rest = self.function(rows.logged), self.function(rows.inputs).reshape(shape)
         logged = jnp.broadcast_to(logged.reshape(len(logged), -1), (len(logged), shape[1]))
         return jnp.concatenate([logged, rest])
@@ -103,7 +105,7 @@ def test_it_is_exact_when_the_critics_or_their_corrections_are():
     @jax.jit
     def mean_errors(words, table):
         """Those of Q's multi-step targets, for each pair."""
-        _, batch, placed = source.stream.draw(state.stream, words, state.params, source, algorithm)
+        _, batch, _ = source.stream.draw(state.stream, words, state.params, source, algorithm)
 
         def read(batch):
             rows = batch.rows

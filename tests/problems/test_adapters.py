@@ -123,7 +123,9 @@ def test_jumanjis_mask_is_obeyed_and_its_ends_are_its_own():
     jumanji = importlib.import_module("jumanji")
     generators = importlib.import_module("jumanji.environments.logic.minesweeper.generator")
     board = generators.UniformSamplingGenerator(num_rows=2, num_cols=3, num_mines=0)
-    game = jumanji.wrappers.AutoResetWrapper(jumanji.make("Minesweeper-v0", generator=board))
+    game = importlib.import_module("jumanji.wrappers").AutoResetWrapper(
+        jumanji.make("Minesweeper-v0", generator=board)
+    )
     adapted = jo.Environment.from_jumanji(game)
     assert adapted.actions == jo.Choices(2, 3)
     # With no mines, a legal episode opens each of the six squares once.

@@ -49,7 +49,8 @@ def is_repeated(release, name):
 @pytest.mark.parametrize(("release", "name"), stored(cases.RUNS, is_repeated))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_checkpoint_resumes_as_its_release_would_have(release, name, tmp_path, monkeypatch):
-    """Apart from the correction that was mended after the first release."""
+    """Apart from the mended adjoint correction, and from the clipping of `estimate`."""
+    monkeypatch.setattr("jaxoffpac.algorithms.dr_offpac.step.NetworkCritic", type(None))
     if release == FIRST:
         monkeypatch.setitem(assembly.CORRECTIONS, "adjoint", Adjoint)
     expected = unpacked(release, tmp_path)
