@@ -53,6 +53,9 @@ class Evaluation(struct.PyTreeNode):
             rewards, terminated, truncated = map(jnp.ravel, (rewards, terminated, truncated))
             returns += jnp.where(going, rewards - terminated * environment.termination_penalty, 0)
             going &= ~jnp.logical_or(terminated, truncated)
+            reached = jax.tree.map(
+                lambda x, like: x.reshape(like.shape), reached, [states, observations]
+            )
             # An episode that has ended stands still, since its environment may not go further.
             kept = jax.vmap(optax.tree.where)(going, reached, [states, observations])
             return time + 1, *kept, going, returns

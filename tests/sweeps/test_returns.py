@@ -101,3 +101,12 @@ def test_an_observation_that_was_nan_between_two_records_flags_the_run():
     environment = CLOCK.replace(step=step)
     tiles = jo.TwoTimescale(step_rule="paper")
     assert run(tiles, environment, steps=10_200, record_every=10_200, evaluate=False).diverged.all()
+
+
+def test_a_whole_number_from_reset_does_not_round_what_step_returns():
+    def step(key, level, action):
+        return level + 0.25, jnp.array([level + 0.25]), level, False, level > 0.6
+
+    result = run(REPLAY, jo.Environment(lambda key: (0, 0), step, 2), steps=30)
+    assert_array_equal(result.curves["evaluation"], 1.5)
+    assert set(result.state.stream.buffer.views.leaves[0][0, :30, 0]) == {0, 0.25, 0.5, 0.75}

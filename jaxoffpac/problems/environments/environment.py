@@ -1,9 +1,11 @@
 """An environment as two pure functions."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from chex import ArrayTree
 from flax import struct
 from jax import Array
@@ -103,7 +105,15 @@ class Environment(struct.PyTreeNode):
             expected = "state, observation, reward, terminated, truncated"
             return state, observation, _returned("step", stepped, expected)
 
-        program = program_of(transition, jax.random.key(0))
+        program, (*first, later) = program_of(transition, jax.random.key(0))
+        _check_alike(first, later[:2])
+        types = jax.tree.map(_common_type, first, list(later[:2]))
+
+        def reset(key: Array) -> tuple:
+            """A 0 that `step` turns into a float is a float from the start."""
+            return tuple(jax.tree.map(jnp.asarray, list(self.reset(key)), types))
+
+        functions["reset"] = reset
         return self.replace(**{name: Identified(program, each) for name, each in functions.items()})
 
     def check_discount(self, gamma: float) -> None:
@@ -114,6 +124,22 @@ class Environment(struct.PyTreeNode):
             raise InputError(
                 f"gamma is 1, but no episode terminated in {len(ends):,} random steps, and a "
                 "time limit does not end the return. Use a gamma below 1."
+            )
+
+
+def _common_type(first: Any, later: Any) -> Any:
+    return first.dtype if first.dtype == later.dtype else jnp.result_type(first.dtype, later.dtype)
+
+
+def _check_alike(first: Sequence, later: Sequence) -> None:
+    for name, *pair in zip(("state", "observation"), first, later, strict=True):
+        # An observation is flattened, so only its sizes have to agree.
+        size = operator.attrgetter("shape" if name == "state" else "size")
+        if len({(jax.tree.structure(x), *map(size, jax.tree.leaves(x))) for x in pair}) > 1:
+            before, after = (jax.tree.map(operator.attrgetter("shape"), x) for x in pair)
+            raise InputError(
+                f"The environment's {name} has the shapes {before!s:.200} after reset, and "
+                f"{after!s:.200} after step. They must be the same."
             )
 
 

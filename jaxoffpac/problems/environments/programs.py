@@ -22,10 +22,10 @@ class Identified:
         return self.function(*arguments)
 
 
-def program_of(function: Callable[..., object], *arguments: object) -> Hashable:
-    """A digest of what `function` computes, constants included, and its result's structure."""
+def program_of(function: Callable[..., object], *arguments: object) -> tuple[Hashable, Any]:
+    """A digest of what `function` computes, constants included, and the shapes of its result."""
     traced = jax.jit(function, keep_unused=True).trace(*arguments)
-    text = traced.lower().as_text()
+    text, shapes = traced.lower().as_text(), traced.out_info
     if "callback" in text:  # The text does not show what the host will do.
-        return function
-    return hashlib.sha256(text.encode()).hexdigest(), jax.tree.structure(traced.out_info)
+        return function, shapes
+    return (hashlib.sha256(text.encode()).hexdigest(), jax.tree.structure(shapes)), shapes

@@ -74,7 +74,6 @@ class World(struct.PyTreeNode):
         reached = Position(
             *self._arrived(state, observation), earned, position.counted, fresh.fault
         )
-        _check_alike(fresh, reached)
 
         ended = jnp.logical_or(terminated, truncated)
         # A time limit is no part of the task, so its step bootstraps from where it arrived.
@@ -93,13 +92,3 @@ class World(struct.PyTreeNode):
         if not sum(leaf.size for leaf in leaves):
             raise InputError("The environment's observation is empty.")
         return jax.tree.map(jnp.asarray, state), View(leaves, self.environment.mask(state))
-
-
-def _check_alike(fresh: Position, reached: Position) -> None:
-    for name, *pair in zip(("state", "observation"), fresh, reached, strict=False):
-        first, later = (jax.tree.map(jnp.shape, each) for each in pair)
-        if str(first) != str(later):
-            raise InputError(
-                f"The environment's {name} has the shapes {first!s:.200} after reset, and "
-                f"{later!s:.200} after step. They must be the same."
-            )
