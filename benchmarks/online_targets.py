@@ -1,11 +1,14 @@
 """Both algorithms' defaults on the environments that they were chosen on, with fresh seeds.
 
-python benchmarks/online_targets.py dr_offpac|two_timescale
+python benchmarks/online_targets.py dr_offpac|two_timescale [ENVIRONMENT ...]
+
+With names, only those environments are measured again.
 """
 
+import json
 import sys
 
-from common import save
+from common import RESULTS, save
 from online_runs import environment, measured, two_timescale
 
 import jaxoffpac as jo
@@ -34,12 +37,13 @@ TARGETS = {
 }
 
 
-def main(kind: str) -> None:
-    found, met = {}, {}
+def main(kind: str, *chosen: str) -> None:
+    found, met = json.loads((RESULTS / f"online_{kind}.json").read_bytes()) if chosen else {}, {}
     for name, (seeds, least) in TARGETS[kind].items():
-        print(name, end=" ")
-        algorithm = jo.DROffPAC() if kind == "dr_offpac" else two_timescale(name)
-        found[name] = measured(algorithm, environment(name), seeds, list(least))
+        if name in chosen or not chosen:
+            print(name, end=" ")
+            algorithm = jo.DROffPAC() if kind == "dr_offpac" else two_timescale(name)
+            found[name] = measured(algorithm, environment(name), seeds, list(least))
         for step, level in least.items():
             if level is not None:
                 met[f"{name}: {level} at {step:,}"] = found[name]["evaluation"][str(step)] >= level
@@ -47,4 +51,4 @@ def main(kind: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -73,7 +73,7 @@ class Settings(Algorithm):
     """The step by which the actor's and the networks' step sizes have fallen, linearly, to 0."""
     target_step: float | None = number(None, high=1)
     """The share by which a value network's target moves towards it at each update. Default: 0.03,
-    or 0.1 on an environment."""
+    or on an environment by its shapes."""
     ratio_clip: float | None = number(None, low=1)
     """A ratio network stays between this and its inverse. Default: 10, or 2 on an environment."""
     action_std: float | None = static(None)

@@ -39,10 +39,11 @@ class Pace(NamedTuple):
     batch_size: int
     n_step: int
     actor_step: float
+    target_step: float
 
 
-LINEAR, LARGE = Pace(1, 32, 1, 0.001), Pace(16, 64, 3, 0.001)
-DISCRETE, CONTINUOUS = Pace(4, 64, 5, 0.0005), Pace(1, 64, 3, 0.0005)
+LINEAR, LARGE = Pace(1, 32, 1, 0.001, 1.0), Pace(16, 64, 3, 0.001, 0.1)
+DISCRETE, CONTINUOUS = Pace(4, 64, 5, 0.0005, 0.3), Pace(1, 64, 3, 0.0005, 0.1)
 
 
 class FreshPolicy(ObservedPolicy):
@@ -91,7 +92,7 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
         updates=settings.updates_per_step or 1,
         n_step=pace.n_step,
     )
-    critics = online_critics(settings, policy, walk)
+    critics = online_critics(settings, policy, walk, pace.target_step)
     return Source(replay, summary, environment.gamma, policy, critics, collector=replay, **parts)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxoffpac.algorithms.dr_offpac import assembly, repairs
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, chosen_solver
 from jaxoffpac.algorithms.dr_offpac.network_critics import (
+    NetworkCritic,
     RatioNetwork,
     ValueNetwork,
     network_critic,
@@ -25,18 +26,21 @@ from jaxoffpac.problems.environments.walk import Walk
 NETWORK, FOURIER = MLP((64, 64), normalised=True), RandomFourier(64)
 # A buffer is close to the policy already, and a state that has lost its weight is soon forgotten.
 RATIO_CLIP = 2.0
-TARGET_STEP = 0.1
 # A correction whose critic is off has to learn all of it, and not a small repair.
 STAND_INS = {("II", "grad_q"): RatioNetwork, ("III", "grad_ratio"): ValueNetwork}
 
 
-def online_critics(settings: Settings, policy: ObservedPolicy, walk: Walk) -> Four[Critic]:
+def online_critics(
+    settings: Settings, policy: ObservedPolicy, walk: Walk, target_step: float
+) -> Four[Critic]:
+    """`target_step` is the default of that setting."""
+
     def critic(role: str) -> Critic:
         if role not in assembly.ESTIMATORS[settings.estimator]:
             return Off()
         if because := assembly.needs_linear_critics(settings):
             return _linear(settings, role, policy, walk, because)
-        return _network(settings, role, policy, walk)
+        return _network(settings, role, policy, walk).replace(target_step=target_step)
 
     critics = Four(*map(critic, Four._fields))
     shared = (settings.q or FOURIER) == (settings.ratio or FOURIER)
@@ -44,7 +48,7 @@ def online_critics(settings: Settings, policy: ObservedPolicy, walk: Walk) -> Fo
     return repairs.paired(critics)
 
 
-def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) -> Critic:
+def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) -> NetworkCritic:
     """By default the critic of the whole value has a body, and the others share the policy's."""
     head, chosen = policy.head, getattr(settings, role)
     continuous = isinstance(head, Gaussian)
@@ -63,7 +67,7 @@ def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) 
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
     slow = isinstance(model, SharedHead) and role in repairs.REPAIRS.values() and not stand_in
     solver = "slow adam" if slow else "online adam"
-    return critic.replace(solver=solver, clip=RATIO_CLIP, target_step=TARGET_STEP)
+    return critic.replace(solver=solver, clip=RATIO_CLIP)
 
 
 def _linear(
