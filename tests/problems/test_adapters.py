@@ -112,7 +112,6 @@ def test_brax_is_truncated_with_its_last_observation_and_restarts_afresh(made):
         jo.Environment.from_brax(envs.create("fast", batch_size=2))
 
 
-@pytest.mark.exhaustive
 def test_braxs_pendulum_terminates_when_it_falls():
     _, found = moves(jo.Environment.from_brax("inverted_pendulum"), np.ones((30, 1)))
     assert_array_equal(found.ended, found.terminated)
