@@ -107,9 +107,10 @@ TUNED_ON = {
     "centre": Walk((0.5, 0.5), limit=15),
     "pit": Walk((0.85, 0.85), 0.2, 0.12, gamma=0.95, quitting=0.04, pit=(0.55, 0.55), starts=0.5),
     "noisy": Walk((0.6, 0.7), 0.1, 0.12, reward_noise=4, limit=12),
+    "corner": Walk((0.85, 0.85), step_cost=0.1, gamma=0.95, quitting=0.07, reward_noise=0.5),
 }
 HELD_BACK = {
-    "corner": Walk((0.85, 0.85), step_cost=0.1, gamma=0.95, quitting=0.07, reward_noise=0.5),
+    "slippery": Walk((0.2, 0.7), 0.2, 0.1, noise=0.08, gamma=1, quitting=0.08, pit=(0.6, 0.4)),
     "cliffs": Walk((0.8, 0.25), 0.12, 0.1, gamma=0.95, pit=(0.55, 0.4), cliffs=True),
     "lingering": Walk((0.3, 0.7), 0.25, gamma=1, limit=10, deadline=True, staying=True),
     "distracted": Walk((0.3, 0.8), step_cost=0.1, limit=12, idle_inputs=4),

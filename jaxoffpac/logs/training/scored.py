@@ -55,8 +55,10 @@ def learn_from_scores(
         return classes.simplest_best(fits, log.units), scores, critics
 
     rounds = min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0
+    own = 1.0 if decisions.short else 1 - BEHAVIOUR_SHARES[-1]
     if rounds and networks and not decisions.short:
-        choices, rounds = _planned(decisions, learner), 0
+        # The one further round shows the critics where the fitted policy itself gets stuck.
+        choices, rounds = _planned(decisions, learner), 1
     fit, scores, critics = improved(choices)
     for _ in range(rounds):
         if network := fit.network:
@@ -69,7 +71,7 @@ def learn_from_scores(
                 log, _values(log, scores, fit), log.counts(), settings.min_count
             )
             index = decisions.places.discrete()
-        fit, scores, critics = improved(Choices(table, index))
+        fit, scores, critics = improved(Choices(own * table, index))
 
     if fit.network:
         return Learned(view.policy(fit.network, log), fit.kind, ascent.only(*classes.SETTINGS))
