@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxoffpac.logs.encoding import feature_columns
 from jaxoffpac.logs.log import Log
 
 MIN_COUNT = 10
@@ -26,7 +27,7 @@ def summarise(log: Log, min_count: int = MIN_COUNT) -> dict[str, Any]:
         "states": states,
         "actions": actions,
         "features": len(log.schema.features),
-        "categories": {labels.columns[0]: len(labels) for labels in log.schema.categories},
+        "categories": _categories(log),
         "gaps": _gaps(log),
         "action_dimensions": 0 if actions else len(log.schema.actions.columns),
         "units": log.unit_kind,
@@ -99,7 +100,7 @@ def minor_assumptions(summary: dict[str, Any]) -> list[str]:
 def _endings(summary: dict[str, Any]) -> str:
     episodes, ended, cut = (summary[key] for key in ("episodes", "terminated", "truncated"))
     if stages := summary["stages"]:
-        text = f"{ended:,} of {episodes:,} people reached the last stage, '{stages[-1]}'."
+        text = f"{ended:,} of {episodes:,} people went through {', then '.join(stages)}."
         return text + f" What the {cut:,} who left would have had is estimated." * bool(cut)
     if ended == episodes == summary["transitions"]:
         return ""
@@ -119,6 +120,15 @@ def _left_out(summary: dict[str, Any]) -> str:
     parts = [text.format(summary[key]) for key, text in texts.items() if summary[key]]
     no_one = ["No one."] * (not (summary["dropped_rows"] or summary["weightless_rows"]))
     return " ".join([*no_one, *parts, summary["filled"]]).strip()
+
+
+def _categories(log: Log) -> dict[str, int]:
+    """In a trial, without the label that stands for what is not yet known."""
+    if not log.schema.stages:
+        return {labels.columns[0]: len(labels) for labels in log.schema.categories}
+    last = log.at_stage(len(log.schema.stages) - 1)
+    columns = feature_columns(last.schema, last.states)
+    return {each.name: len(np.unique(each.values)) for each in columns if each.labels}
 
 
 def _gaps(log: Log) -> dict[str, int]:

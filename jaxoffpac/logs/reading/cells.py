@@ -154,7 +154,9 @@ class Typed:
         if pa.types.is_duration(self.array.type):
             days = self.array.to_numpy() / np.timedelta64(1, "D")
             return Readings(days, days)
-        if pa.types.is_temporal(self.array.type) or not pa.types.is_primitive(self.array.type):
+        if pa.types.is_temporal(self.array.type):
+            return Readings(*np.full((2, len(self)), np.nan))
+        if not pa.types.is_primitive(self.array.type):
             return self.written().readings()
         values = self.array.cast(pa.float64(), safe=False).to_numpy()
         return Readings(values, values)

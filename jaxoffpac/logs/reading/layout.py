@@ -134,8 +134,7 @@ class Layout(Form):
     starts: Path | None = None
     """The same as a table, with the log's state and feature columns."""
     allowed: Path | None = None
-    """A table of the permitted actions, by any of the log's columns. A row that it omits
-    may take any action."""
+    """A table of permitted actions, by any of the log's columns. A row that it omits has all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

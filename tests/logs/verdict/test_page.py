@@ -1,3 +1,4 @@
+import html
 import base64
 import dataclasses
 import json
@@ -34,3 +35,18 @@ def test_a_section_reaches_the_page_the_terminal_and_the_json_as_text(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text("utf-8"))["extra"] == [1]
     assert "It pays." in repr(report)
     assert report.policy_in_words in repr(report)
+
+
+def test_the_premises_stand_beside_the_verdict(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"episode": np.arange(400) // 2, "action": rng.integers(2, size=400)})
+    rows = rows.assign(state=rows.index % 2, death=1.0 * (rng.random(400) < 0.3), w=rows.episode % 50)
+    rows.loc[[11, 13], "death"] = np.nan
+    log = jo.read_log(rows, reward="death", weight="w", missing_reward="at-random")
+    for result in jo.evaluate(log, always=1, gamma=1), jo.compare(log, always=[0, 1], gamma=1):
+        result.save(tmp_path / "out", overwrite=True)
+        page = html.unescape((tmp_path / "out" / "report.html").read_text())
+        for opening in page.partition("What to do next")[0], str(result).partition("Next:")[0]:
+            assert "Higher 'death' is taken as better" in opening
+            assert "were taken as terminated at their last row" in opening
+            assert "Rows with a weight of 0: 8. Missing rewards (2) are modelled" in opening
