@@ -75,7 +75,7 @@ def test_predict_and_its_rule_for_unseen_states(improved, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [([], "earlier results"), (["--overwrite", "--reward", "town"], "Column 'town', row 1")],
+    [([], "earlier results"), (["--overwrite", "--reward", "town"], "'town' is the reward")],
 )
 def test_bad_input_exits_with_2_and_leaves_earlier_output(improved, flags, message, capsys):
     def files():

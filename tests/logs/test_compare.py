@@ -242,13 +242,12 @@ def test_the_plot_draws_each_gain(offers):
     assert spans == [offers.policies[name].gain[1:] for name in names]
 
 
-@pytest.mark.parametrize(("share", "rest"), [(0.9, "is not settled"), (0.5, "better still")])
-def test_the_advice_follows_a_clear_winner_that_does_not_beat_the_log(share, rest):
-    """Action 1 beats 0. The log either nearly always takes it, or has a better third."""
+@pytest.mark.parametrize(("third", "rest"), [(1.2, "is not settled"), (5, "better still")])
+def test_the_advice_follows_a_clear_winner_that_does_not_beat_the_log(third, rest):
+    """Action 1 beats 0. The log also has a better third."""
     rng = np.random.default_rng(0)
-    third = 0.4 * (share == 0.5)
-    actions = rng.choice(3, 600, p=[1 - share - third, share, third])
-    rewards = np.array([0, 0.6, 5])[actions] + rng.normal(size=600)
+    actions = rng.choice(3, 600, p=[0.25, 0.5, 0.25])
+    rewards = np.array([0, 0.6, third])[actions] + rng.normal(size=600)
     log = jo.read_log(pd.DataFrame({"action": actions, "reward": rewards}), one_step=True)
     found = jo.compare(log, always=[0, 1])
     assert found.best == "1"

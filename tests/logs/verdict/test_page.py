@@ -1,6 +1,6 @@
-import html
 import base64
 import dataclasses
+import html
 import json
 import re
 from xml.etree import ElementTree
@@ -40,7 +40,9 @@ def test_a_section_reaches_the_page_the_terminal_and_the_json_as_text(tmp_path):
 def test_the_premises_stand_beside_the_verdict(tmp_path):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"episode": np.arange(400) // 2, "action": rng.integers(2, size=400)})
-    rows = rows.assign(state=rows.index % 2, death=1.0 * (rng.random(400) < 0.3), w=rows.episode % 50)
+    rows = rows.assign(
+        state=rows.index % 2, death=1.0 * (rng.random(400) < 0.3), w=rows.episode % 50
+    )
     rows.loc[[11, 13], "death"] = np.nan
     log = jo.read_log(rows, reward="death", weight="w", missing_reward="at-random")
     for result in jo.evaluate(log, always=1, gamma=1), jo.compare(log, always=[0, 1], gamma=1):
