@@ -20,6 +20,8 @@ SIZES = 10_000, 100_000, 1_000_000
 
 
 def run(work: str, rows: int) -> dict[str, float]:
+    if work == "actions":
+        return many_actions(rows)
     case = Customers(world=100, episodes=rows, useless=7)
     case.__dict__["truths"] = np.nan, np.nan  # They are not needed, and take long.
     frame, layout, _, policy, *_ = case.case(0)
@@ -37,6 +39,22 @@ def run(work: str, rows: int) -> dict[str, float]:
         jo.evaluate(jo.read_log(frame, **layout), policy)
     else:
         jo.improve(jo.read_log(frame, **layout), holdout=0.3)
+    return usage(began)
+
+
+def many_actions(rows: int) -> dict[str, float]:
+    rng, began = np.random.default_rng(0), time.process_time()
+    features, actions = (
+        pd.DataFrame(rng.normal(size=(rows, 5))).add_prefix("x"),
+        rng.integers(500, size=rows),
+    )
+    rewards = features.x0 + np.sin(2 * features.x1) + actions / 500 + rng.normal(size=rows)
+    frame = features.assign(action=actions, reward=rewards)
+    jo.evaluate(jo.read_log(frame, one_step=True, features=list(features)), always=7)
+    return usage(began)
+
+
+def usage(began: float) -> dict[str, float]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return {"cpu_seconds": time.process_time() - began, "peak_gigabytes": peak}
 
@@ -57,6 +75,8 @@ def main() -> None:
         )
         targets[f"{work} no worse than linear"] = large["cpu_seconds"] <= 11 * medium["cpu_seconds"]
         targets[f"{work} under 2 GB"] = large["peak_gigabytes"] < 2
+    results["500 actions"] = {200_000: (many := measure("actions", 200_000))}
+    targets["500 actions under 2 GB"] = many["peak_gigabytes"] < 2
     save("logs_speed", results, targets)
 
 

@@ -16,7 +16,8 @@ import pandas as pd
 import tyro
 from common import RESULTS, save
 from logs_aipw import aipw, design
-from logs_families import FAMILIES, SOUND, Case
+from logs_families import SOUND, Case
+from logs_pitfalls import FAMILIES, MENDABLE
 from tqdm import trange
 
 import jaxoffpac as jo
@@ -59,21 +60,26 @@ def study(name: str, logs: int, first_world: int) -> dict[str, object]:
                 row[f"{prefix}{key}_width"] = high - low
         for key in ("value", "gain"):
             row[f"{key}_trusted_and_wrong"] = report.trusted and not row[f"{key}_coverage"]
+        row["trusted_and_wrong"] = row["value_trusted_and_wrong"] or row["gain_trusted_and_wrong"]
         rows.append(row)
     return {"logs": logs, **pd.DataFrame(rows).mean().to_dict(), "warnings": dict(warnings)}
 
 
 def targets(name: str, found: dict) -> dict[str, bool]:
     met = {}
+    if name not in SOUND:
+        met["trusted and wrong in at most 12%"] = found["trusted_and_wrong"] <= 0.12
+        if name in MENDABLE:
+            right = found["trusted"] - found["trusted_and_wrong"]
+            met["trusted and right in at least 80%"] = right >= 0.8
+        return met
     for key in ("value", "gain"):
         met[f"{key} trusted and wrong in at most 7%"] = found[f"{key}_trusted_and_wrong"] <= 0.07
-        if name in SOUND:
-            met[f"{key} covered in at least 93%"] = found[f"{key}_coverage"] >= 0.93
+        met[f"{key} covered in at least 93%"] = found[f"{key}_coverage"] >= 0.93
         if found.get(f"aipw_{key}_coverage", 0) >= 0.93:
             ratio = found[f"{key}_width"] / found[f"aipw_{key}_width"]
             met[f"{key} at most 1.3 times as wide as AIPW"] = ratio <= 1.3
-    if name in SOUND:
-        met["distrusted in at most 7%"] = found["trusted"] >= 0.93
+    met["distrusted in at most 5%"] = found["trusted"] >= 0.95
     return met
 
 
