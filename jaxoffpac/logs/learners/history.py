@@ -27,7 +27,7 @@ def summaries(decisions: Decisions, critics: Critics) -> list[Column]:
     what was done, and a new policy leaves their distribution as it was.
     """
     log, size = decisions.log, len(decisions)
-    if log.num_episodes == size:
+    if log.num_episodes == size or log.schema.stages:  # A trial's states hold their history.
         return []
     # The row before each place, or -1 at a start.
     before = np.r_[np.arange(size) - 1, decisions.owners[size:]]
@@ -36,27 +36,36 @@ def summaries(decisions: Decisions, critics: Critics) -> list[Column]:
     # The past of one long trajectory only grows with the time.
     has_starts = log.fixed_starts is None and log.unit_kind != "blocks"
 
+    lagged = [steps[lag:] > lag for lag in range(1, min(MOST_LAGS, steps.max()))]
+
     def so_far(values: np.ndarray) -> np.ndarray:
         totals = np.cumsum(values)
         return totals - (totals - values)[first]
 
     def fading(values: np.ndarray) -> np.ndarray:
-        lags = range(min(MOST_LAGS, steps.max()))
-        return sum(
-            (DECAY**k * (k < steps) * np.roll(values, k) for k in lags), start=np.zeros(size)
-        )
+        totals = values.copy()
+        for lag, has_lag in enumerate(lagged, 1):
+            totals[lag:] += DECAY**lag * has_lag * values[:-lag]
+        return totals
 
     residuals = _reward_residuals(decisions, critics)
-    after = {"the last reward": residuals}
-    if has_starts:
-        after["the rewards so far"] = so_far(residuals) / (steps + PRIOR_STEPS)
-        after |= {} if decisions.horizon else {"the step": 1.0 * steps}
-    for name, taken in _actions(decisions):
-        times = {"the last step": taken, "recent steps": fading(taken)}
+
+    def after_each_row() -> Iterator[tuple[str, np.ndarray]]:
+        yield "the last reward", residuals
         if has_starts:
-            times |= {"the first step": taken[first], "all earlier steps": so_far(taken)}
-        after |= {f"{ACTION} {name} at {when}": values for when, values in times.items()}
-    found = [Column(name, known * values[before]) for name, values in after.items()]
+            yield "the rewards so far", so_far(residuals) / (steps + PRIOR_STEPS)
+        if has_starts and not decisions.horizon:
+            yield "the step", steps
+        for name, taken in _actions(decisions):
+            yield f"{ACTION} {name} at the last step", taken
+            yield f"{ACTION} {name} at recent steps", fading(taken)
+            if has_starts:
+                yield f"{ACTION} {name} at the first step", taken[first]
+                yield f"{ACTION} {name} at all earlier steps", so_far(taken)
+
+    found = [
+        Column(name, known * each.astype(np.float32)[before]) for name, each in after_each_row()
+    ]
     for name, values, labels, *_ in named_columns(log.schema, decisions.places)[:MOST_COLUMNS]:
         if labels is None:  # Its last value is much like its present one, but its change is not.
             last = known * np.nan_to_num(values - values[before])

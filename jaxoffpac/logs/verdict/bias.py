@@ -146,7 +146,7 @@ def _needed_history(subject: Subject) -> Iterator[Column]:
 def _residuals(errors: np.ndarray, direction: Direction, is_own: np.ndarray) -> np.ndarray:
     """Less their trend and their groups' means, with the policy's own rows apart."""
     if (values := direction.values) is not None:
-        errors = errors - np.polyval(np.polyfit(values, errors, 1), values)
+        errors = errors - np.polyval(np.polyfit(values.astype(float), errors, 1), values)
     groups = 1 * is_own if direction.groups is None else crossed(direction.groups, 1 * is_own)
     return errors - np.bincount(groups, errors)[groups] / np.bincount(groups)[groups]
 

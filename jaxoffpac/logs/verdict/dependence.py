@@ -35,7 +35,7 @@ def dependence(residuals: np.ndarray, groups: np.ndarray) -> Dependence:
 
 def trend(residuals: np.ndarray, values: np.ndarray) -> Dependence:
     """A score test of a linear term, as cautious as `dependence`."""
-    residuals, values = residuals - residuals.mean(), values - values.mean()
+    residuals, values = residuals - residuals.mean(), values - values.mean(dtype=float)
     terms, total = residuals * values, (residuals @ residuals) * (values @ values)
     if total == 0:
         return Dependence(1.0, 0.0)

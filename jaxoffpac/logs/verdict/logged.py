@@ -7,14 +7,22 @@ import numpy as np
 
 from jaxoffpac.logs.learners.protocol import Choices, Critics, Learner
 from jaxoffpac.logs.structure import Decisions, step_numbers
+from jaxoffpac.logs.verdict.adjustment import adjusted
 from jaxoffpac.logs.verdict.bias import fitted
 from jaxoffpac.logs.verdict.intervals import Estimate
 from jaxoffpac.logs.verdict.scores import correction, has_returns, policy_value
 
 
 def logging_critics(decisions: Decisions, learner: Learner) -> Critics:
-    """Of the logging policy, valued like any other."""
-    return fitted(decisions.as_logged(), Choices.everywhere(decisions, np.ones(1)), learner).critics
+    """Of the logging policy, valued like any other. Its past matters only where rows are lost."""
+    own, choices = decisions.as_logged(), Choices.everywhere(decisions, np.ones(1))
+    if _is_whole(decisions):
+        return adjusted(own, choices, learner.critics(own, choices))
+    return fitted(own, choices, learner).critics
+
+
+def _is_whole(decisions: Decisions) -> bool:
+    return decisions.log.missing is None and not (decisions.gamma and decisions.log.cut.any())
 
 
 def logged_value(
@@ -25,7 +33,7 @@ def logged_value(
     Without returns to average, it is that policy's estimated value.
     """
     log, discounts = decisions.log, decisions.gamma ** step_numbers(decisions.log)
-    is_whole = log.missing is None and not (log.cut & (decisions.gamma > 0)).any()
+    is_whole = _is_whole(decisions)
     if not has_returns(log) or (decisions.short and not is_whole):
         return policy_value(decisions, critics())
     masses = discounts * decisions.start_weights[log.episodes]
