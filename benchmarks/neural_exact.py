@@ -1,5 +1,6 @@
 """Problems whose true gradient is known, for DR-Off-PAC with networks."""
 
+import functools
 from typing import Any
 
 import jax
@@ -62,7 +63,7 @@ def jittered(params: Any, seed: int, size: float) -> Any:
     return unflatten(flat + size * np.random.default_rng(seed).normal(size=flat.shape))
 
 
-@jax.jit(static_argnames="steps")
+@functools.partial(jax.jit, static_argnames="steps")
 def mean_gradient(algorithm: jo.DROffPAC, source: Any, params: Any, seed: int, steps: int) -> Any:
     """Fit the critics to a fixed policy, and average the gradient over the last half."""
 

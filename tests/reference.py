@@ -1,5 +1,7 @@
 """Dense NumPy versions of what the library computes, and small problems to compare them on."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,7 +77,7 @@ def random_policy(mdp, seed=1):
     return Dense(mdp, 0.5 * np.random.default_rng(seed).normal(size=mdp.shape))
 
 
-@jax.jit(static_argnames="steps")
+@functools.partial(jax.jit, static_argnames="steps")
 def run(algorithm, source, steps):
     """The last state and every step's info, of seed 0 in a plain loop."""
     noise = jo.draw_noise(0, steps, algorithm.noise_size(source))

@@ -80,6 +80,8 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
         former |= {"ratio_clip": 10.0, "target_step": 0.03, "iterate": "last"}
         former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
+    if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, TwoTimescale):
+        former["rate_step"] = 1.0
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):
         return former
     if isinstance(algorithm, TwoTimescale):

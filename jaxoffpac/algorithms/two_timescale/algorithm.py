@@ -84,8 +84,9 @@ class TwoTimescale(Algorithm):
     8 for a network. From Python, also an optax schedule, which makes c_alpha a function of t."""
     critic_step: float | None = number(None)
     """c_beta in beta_t = c_beta / (1 + t)^nu. Default: 1, or 0.01 for a network."""
-    rate_step: float = number(1.0)
-    """The constant in the average reward's step, gamma_t = rate_step / (1 + t)^nu."""
+    rate_step: float | None = number(None)
+    """The constant in the average reward's step, gamma_t = rate_step / (1 + t)^nu. Default: 1, or
+    0.1 for the average reward with bounded steps."""
     sigma: float = number(0.6)
     """The actor's exponent."""
     nu: float = number(0.4)
@@ -205,7 +206,7 @@ class TwoTimescale(Algorithm):
         trace: optax.Params | None = None,
     ) -> tuple[State, Info]:
         """Learn from a transition. A `trace` takes the place of the critic's own."""
-        beta, radius = self._chosen(source, "critic_step", "radius")
+        beta, rate, radius = self._chosen(source, "critic_step", "rate_step", "radius")
         alpha, fast = self._alpha(noise, source), _decay(1 + noise.step, self.nu)
         if state.traces is None and trace is None:
             theta = source.actor.ascend(
@@ -220,7 +221,7 @@ class TwoTimescale(Algorithm):
         moved = State(
             theta,
             omega if radius is None else project(omega, radius),
-            state.reward_rate + self.rate_step * fast * seen.excess,
+            state.reward_rate + rate * fast * seen.excess,
             seen.position,
             seen.following,
             seen.weight,

@@ -110,7 +110,8 @@ class StartState(struct.PyTreeNode):
         if source.finite:
             step, delay = FINITE_BOOST * source.actor_step, FINITE_DELAY
             source = source.replace(actor_step=step, actor_delay=delay)
-        return source.replace(objective=self, gamma=problem.gamma, mean_reward=0.0, radius=None)
+        source = source.replace(mean_reward=0.0, radius=None, rate_step=1.0)
+        return source.replace(objective=self, gamma=problem.gamma)
 
     def first_weight(self) -> Array:
         return jnp.ones(())

@@ -37,7 +37,9 @@ MAX_TILED_INPUTS = 4
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
 DEFAULT_NETWORK = MLP((64, 64), normalised=True)
 # With a bound, these are so large that it sets the critic's steps, and the actor's first ones.
-BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.7, 10.0), 0.8
+BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.5, 10.0), 0.8
+# Any faster, and the average reward would follow the course of each episode.
+BOUNDED_RATE_STEP = 0.1
 
 
 class Source(struct.PyTreeNode):
@@ -58,6 +60,7 @@ class Source(struct.PyTreeNode):
     gamma: float = 1.0
     rule: Rule[Any] = struct.field(default_factory=Paper)
     trace_decay: float | None = None
+    rate_step: float = 1.0
 
     @property
     def actor(self) -> StateModel:
@@ -124,6 +127,7 @@ class Source(struct.PyTreeNode):
         return source.replace(
             rule=Bounded(Returns.build(walk), Grid.build(scaling(walk.observations))),
             trace_decay=BOUNDED_TRACE_DECAY,
+            rate_step=BOUNDED_RATE_STEP,
         )
 
 
