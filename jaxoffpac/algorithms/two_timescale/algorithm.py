@@ -86,7 +86,7 @@ class TwoTimescale(Algorithm):
     """c_beta in beta_t = c_beta / (1 + t)^nu. Default: 1, or 0.01 for a network."""
     rate_step: float | None = number(None)
     """The constant in the average reward's step, gamma_t = rate_step / (1 + t)^nu. Default: 1, or
-    0.1 for the average reward with bounded steps."""
+    0.01 for the average reward with bounded steps."""
     sigma: float = number(0.6)
     """The actor's exponent."""
     nu: float = number(0.4)

@@ -37,9 +37,9 @@ MAX_TILED_INPUTS = 4
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
 DEFAULT_NETWORK = MLP((64, 64), normalised=True)
 # With a bound, these are so large that it sets the critic's steps, and the actor's first ones.
-BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.5, 10.0), 0.8
+BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.7, 10.0), 0.8
 # Any faster, and the average reward would follow the course of each episode.
-BOUNDED_RATE_STEP = 0.1
+BOUNDED_RATE_STEP = 0.01
 
 
 class Source(struct.PyTreeNode):
