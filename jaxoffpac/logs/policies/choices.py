@@ -1,6 +1,5 @@
 """What any kind of policy does at each place of a log."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +17,14 @@ from jaxoffpac.logs.log import Log, Schema, States, stage_numbers
 from jaxoffpac.logs.policies import functions
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
-from jaxoffpac.logs.policies.policy import ROUNDING, Policy, TablePolicy
+from jaxoffpac.logs.policies.permission import permitted
+from jaxoffpac.logs.policies.policy import Policy, TablePolicy
 from jaxoffpac.logs.policies.portable.arithmetic import within
+from jaxoffpac.logs.policies.shown import frame_of
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading import columns
-from jaxoffpac.logs.reading.stages import NO_DECISION
+from jaxoffpac.logs.reading.answers import column_named
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.restriction import distinct_masks
 from jaxoffpac.logs.structure import Decisions
@@ -64,7 +65,7 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
             return acting(lambda _: policy, decisions)
         case _:
             found = _of_table(TablePolicy.from_array(policy), decisions)
-    return found._replace(choices=_checked(found.choices, decisions))
+    return found._replace(choices=permitted(found.choices, decisions))
 
 
 def always(action: Any, decisions: Decisions) -> Acting:
@@ -83,7 +84,7 @@ def always(action: Any, decisions: Decisions) -> Acting:
             names = ",".join(actions.columns)
             raise InputError(f"always is '{action}'; expected numbers for {names}.") from error
         choices = Choices(chosen, index)
-    return Acting(_checked(choices, decisions))
+    return Acting(permitted(choices, decisions))
 
 
 def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
@@ -102,7 +103,7 @@ def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
             )
         action = dict(zip(names, parts, strict=True))
     found = functions.choices_of_rule(functions.by_stage(action, decisions), decisions)
-    return Acting(_checked(Choices(found.table, found.index), decisions))
+    return Acting(permitted(Choices(found.table, found.index), decisions))
 
 
 def _read_table(table: Table, log: Log) -> TablePolicy:
@@ -144,8 +145,8 @@ def _of_table(policy: TablePolicy, decisions: Decisions) -> Acting:
     elif not own.columns:
         states, index = own, np.zeros(len(decisions.steps), np.int32)
     else:
-        frame = functions.frame_of(decisions)
-        frame = frame[[functions.column_named(frame, name) for name in own.columns]]
+        frame = frame_of(decisions)
+        frame = frame[[column_named(frame, name) for name in own.columns]]
         rows = Table(frame.set_axis(own.columns, axis=1))
         states, index = columns.read_labels(rows, own.columns, len(frame), empty_is_label=True)
     probs, listed = policy.aligned(Schema(states, log.schema.actions))
@@ -230,59 +231,3 @@ def _features_for(policy: Policy, log: Log, places: States) -> np.ndarray:
         if name in own.features:
             features[:, own.features.index(name)] = values
     return features
-
-
-def _checked(choices: Choices, decisions: Decisions) -> Choices:
-    _check_allowed(choices := _where_due(choices, decisions), decisions)
-    return choices
-
-
-def _where_due(choices: Choices, decisions: Decisions) -> Choices:
-    """A trial's policy has no say where nothing but `NO_DECISION` is allowed."""
-    log, probe = decisions.log, choices.probe
-    idle = np.arange(decisions.num_actions) == log.schema.actions.find([NO_DECISION])[0]
-    if not (log.schema.stages and idle.any()):
-        return choices
-    is_idle = (log.allowed_at(decisions.places) == idle).all(1)
-    return dataclasses.replace(
-        choices,
-        table=np.vstack([choices.table, idle]),
-        index=np.where(is_idle, len(choices.table), choices.index),
-        probe=probe and (lambda names, donors: _where_due(probe(names, donors), decisions)),
-    )
-
-
-def _check_allowed(choices: Choices, decisions: Decisions) -> None:
-    log, places = decisions.log, decisions.places
-    if log.allowed is None or places.masks is None:
-        return
-    size, reached = len(choices.table), _reachable(choices, decisions)
-    met, examples = np.unique(
-        places.masks[reached].astype(np.int64) * size + choices.index[reached], True
-    )
-    if not (barred := (choices.table[met % size] > 0) & ~log.allowed[met // size]).any():
-        return
-    pair = np.where(barred.any(1), examples, len(reached)).argmin()
-    place, action, schema = reached[examples[pair]], int(barred[pair].argmax()), log.schema
-    taken = f"The policy takes '{schema.actions.name(action)}'"
-    if not schema.features:
-        state = schema.states.name(int(places.discrete()[place]))
-        raise InputError(f"{taken} in state '{state}', which --allowed forbids.")
-    where = functions.row_of(decisions, np.array([place]), np.ones(1))
-    if schema.stages:
-        number = int(log.stage_numbers[place])
-        taken += f" for '{schema.stages[number].action}'"
-        if action not in log.actions[log.stage_numbers == number]:
-            raise InputError(f"{taken}, which no one in the log took at that stage.")
-    raise InputError(f"{taken} in {where}, which --allowed forbids.")
-
-
-def _reachable(choices: Choices, decisions: Decisions) -> np.ndarray:
-    """The places that count. In a trial, none does after an action that the policy shuns."""
-    log, size = decisions.log, len(decisions)
-    if not log.schema.stages:
-        return np.arange(len(choices.index))
-    index = choices.index[:size]
-    shunned = (choices.table[index, log.actions] == 0) & (choices.unspent[index] < ROUNDING)
-    before = np.cumsum(shunned) - shunned
-    return np.flatnonzero(before == before[log.first_rows][log.episodes])

@@ -10,10 +10,11 @@ import numpy as np
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
 from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
-from jaxoffpac.logs.reading.allowed import NoActionError, restricted
+from jaxoffpac.logs.reading.allowed import restricted
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_PAIRS
+from jaxoffpac.logs.reading.masks import NoActionError
 from jaxoffpac.logs.reading.roles import Roles, find_roles, with_usual_episodes
 from jaxoffpac.logs.reading.stages import read_trial
 from jaxoffpac.logs.reading.table import Table

@@ -1,0 +1,69 @@
+"""Holding any policy's choices to what a log allows."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.learners.protocol import Choices
+from jaxoffpac.logs.policies.policy import ROUNDING
+from jaxoffpac.logs.policies.shown import row_of
+from jaxoffpac.logs.reading.stages import NO_DECISION
+from jaxoffpac.logs.structure import Decisions
+
+
+def permitted(choices: Choices, decisions: Decisions) -> Choices:
+    """The choices as they count, unless they take an action that is barred."""
+    _check_allowed(choices := _where_due(choices, decisions), decisions)
+    return choices
+
+
+def _where_due(choices: Choices, decisions: Decisions) -> Choices:
+    """A trial's policy has no say where nothing but `NO_DECISION` is allowed."""
+    log, probe = decisions.log, choices.probe
+    idle = np.arange(decisions.num_actions) == log.schema.actions.find([NO_DECISION])[0]
+    if not (log.schema.stages and idle.any()):
+        return choices
+    is_idle = (log.allowed_at(decisions.places) == idle).all(1)
+    return dataclasses.replace(
+        choices,
+        table=np.vstack([choices.table, idle]),
+        index=np.where(is_idle, len(choices.table), choices.index),
+        probe=probe and (lambda names, donors: _where_due(probe(names, donors), decisions)),
+    )
+
+
+def _check_allowed(choices: Choices, decisions: Decisions) -> None:
+    log, places = decisions.log, decisions.places
+    if log.allowed is None or places.masks is None:
+        return
+    size, reached = len(choices.table), _reachable(choices, decisions)
+    met, examples = np.unique(
+        places.masks[reached].astype(np.int64) * size + choices.index[reached], True
+    )
+    if not (barred := (choices.table[met % size] > 0) & ~log.allowed[met // size]).any():
+        return
+    pair = np.where(barred.any(1), examples, len(reached)).argmin()
+    place, action, schema = reached[examples[pair]], int(barred[pair].argmax()), log.schema
+    taken = f"The policy takes '{schema.actions.name(action)}'"
+    if not schema.features:
+        state = schema.states.name(int(places.discrete()[place]))
+        raise InputError(f"{taken} in state '{state}', which --allowed forbids.")
+    where = row_of(decisions, np.array([place]), np.ones(1))
+    if schema.stages:
+        number = int(log.stage_numbers[place])
+        taken += f" for '{schema.stages[number].action}'"
+        if action not in log.actions[log.stage_numbers == number]:
+            raise InputError(f"{taken}, which no one in the log took at that stage.")
+    raise InputError(f"{taken} in {where}, which --allowed forbids.")
+
+
+def _reachable(choices: Choices, decisions: Decisions) -> np.ndarray:
+    """The places that count. In a trial, none does after an action that the policy shuns."""
+    log, size = decisions.log, len(decisions)
+    if not log.schema.stages:
+        return np.arange(len(choices.index))
+    index = choices.index[:size]
+    shunned = (choices.table[index, log.actions] == 0) & (choices.unspent[index] < ROUNDING)
+    before = np.cumsum(shunned) - shunned
+    return np.flatnonzero(before == before[log.first_rows][log.episodes])
