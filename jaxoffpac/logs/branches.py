@@ -125,4 +125,10 @@ def _cells(trees: Iterable[Tree]) -> Possible:
 
 
 def _split(question: Question, yes: Tree, no: Tree) -> Tree:
+    """Without a question that makes no difference."""
+    if isinstance(no, Split) and no.no == yes:
+        # Values that the next question does not list come to the same branch through it.
+        lists_values = no.question[:2] == question[:2] == (question.column, "in")
+        if lists_values and set(question.values).isdisjoint(no.question.values):
+            return no
     return yes if yes == no else Split(question, yes, no)
