@@ -9,11 +9,9 @@ from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
 from benchmarks import training_gradients
-from jaxoffpac.algorithms.dr_offpac.online import replay
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.optimisers import scale_by_adam
 from jaxoffpac.backend import linalg
-from jaxoffpac.problems.simulator import Move
 
 
 @pytest.mark.parametrize("case", ["tables", "sampled", "two-timescale"])
@@ -49,8 +47,7 @@ def test_the_spread_of_replayed_rewards_has_a_slope_though_nothing_terminates():
     returns = Returns.build(jo.problems.garnet(4, 2, 2).transitions())
 
     def spread(reward):
-        move = Move(reward, None, None, 0.0, jnp.array(False))
-        return replay._with_step(returns, move, 0.1).moments(0.9)[1]
+        return returns.updated(jnp.array([reward]), jnp.array([False]), -990).moments(0.9)[1]
 
     spread = jax.jit(jax.value_and_grad(spread))
     assert_allclose(spread(2.0)[1], (spread(2.01)[0] - spread(1.99)[0]) / 0.02, rtol=1e-3)

@@ -17,6 +17,7 @@ from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.models.networks import Scaling
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from tests.reference import random_mdp, run
+from tests.release import cases
 
 MDP = random_mdp(states=3, terminal=1)
 ROLES = "q", "ratio", "grad_q", "grad_ratio"
@@ -44,6 +45,11 @@ NUMBERS = {
         jo.DROffPAC(batch_size=8, **dict.fromkeys(ROLES, LINEAR)),
         experience(),
         SHARED | {"behaviour_share": 0.5, "target_step": 0.5, "ratio_clip": 2.0},
+    ),
+    "environment": (
+        jo.DROffPAC(batch_size=8, policy=LINEAR, q=LINEAR, estimator="I", buffer_size=40),
+        jo.Environment(cases.reset, cases.step, 2),
+        {"actor_step": 0.05, "entropy": 0.5, "novelty": 0.1, "warm_up": 30.0},
     ),
 }
 
