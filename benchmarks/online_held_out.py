@@ -22,6 +22,7 @@ from rejax.evaluate import evaluate
 
 import jaxoffpac as jo
 from jaxoffpac.problems.environments.world import World
+from jaxoffpac.sweeps.devices import is_key
 
 SEEDS = 4
 STEPS = {
@@ -99,12 +100,17 @@ def theirs(kind: str, config: dict, problem: jo.Environment, steps: int, seconds
 
     keys = jax.vmap(jax.random.key)(FIRST_SEED + jnp.arange(SEEDS))
     state = jax.jit(jax.vmap(agent.init_state))(keys)
-    state = jax.tree.map(
-        lambda x, like: x.astype(like.dtype), state, jax.eval_shape(jax.vmap(chunk), state)
-    )
-    advance, scores = (
-        jax.jit(jax.vmap(chunk), donate_argnums=0).lower(state).compile(),
-        jax.jit(jax.vmap(score)),
+    types = jax.eval_shape(jax.vmap(chunk), state)
+
+    def typed(state: Any) -> Any:
+        """With no weak types, so that one compiled program takes every chunk."""
+        return jax.tree.map(
+            lambda x, like: x if is_key(x) else jnp.array(x, like.dtype), state, types
+        )
+
+    state, scores = typed(state), jax.jit(jax.vmap(score))
+    advance = (
+        jax.jit(lambda now: typed(jax.vmap(chunk)(now)), donate_argnums=0).lower(state).compile()
     )
     found, taken, spent = {}, 0, 0.0
     while len(found) < 2:

@@ -50,7 +50,7 @@ def sweeps():
     environment = jo.Environment(cases.reset, cases.step, 2)
     algorithm = jo.TwoTimescale()
     jo.train(algorithm, algorithm.prepare(MDP), 0, 2)
-    sweep(jo.DROffPAC(policy=nnx_layer()), environment)
+    sweep(jo.DROffPAC(policy=nnx_layer(), q=jo.Structured(cases.SMALL)), environment)
     sweep(jo.DROffPAC(estimator="I", solver="gtd"), environment)
     scheduled = jo.TwoTimescale(actor_step=optax.constant_schedule(1.0))
     with tempfile.TemporaryDirectory() as folder:
