@@ -18,6 +18,7 @@ import optax
 from chex import ArrayTree
 from flax import struct
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxoffpac.algorithms.base import Algorithm, Info, WeightedSum
@@ -303,9 +304,20 @@ def _over_tiles(
 
     def on_device(shared: Job | tuple, each: tuple[Run | Carry, ...]) -> T:
         tiles = jax.tree.map(lambda x: x.reshape(len(x) // tile, tile, *x.shape[1:]), each)
-        found = jax.lax.map(lambda own: function(shared, *own), tiles)
+        found = jax.lax.map(lambda own: _without_mesh(function, shared, *own), tiles)
         return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), found)
 
     split = PartitionSpec(RUN_AXIS)
     specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}
     return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, each)
+
+
+def _without_mesh(function: Callable[..., T], *arguments: Any) -> T:
+    """The call, traced as if on one device. Under a mesh, JAX 0.7 cannot batch a convolution."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type),
+            arguments,
+        )
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    return jax.tree.structure(results).unflatten(jaxpr_as_fun(traced)(*jax.tree.leaves(arguments)))

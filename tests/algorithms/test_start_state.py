@@ -50,7 +50,7 @@ def test_an_environment_that_never_ends_is_discounted_from_its_start():
 
     endless = jo.Environment(lambda key: (0, jnp.zeros(1)), step, 2, gamma=0.8)
     bias = jo.MLP(())
-    creeping = START_STATE.replace(actor_step=1e-7, sigma=0.0, policy=bias)
+    creeping = START_STATE.replace(actor_step=1e-7, sigma=0.0, policy=bias, step_rule="paper")
     with pytest.warns(UserWarning, match="nu < sigma"):
         result = jo.sweep(creeping, endless, seeds=8, steps=40_000, record_every=40_000)
     episodes = 40_000 * result.curves["episode_ends"].values

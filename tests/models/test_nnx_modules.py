@@ -59,7 +59,8 @@ def test_a_sweep_leaves_the_module_alone_and_its_saved_weights_fit_it(tmp_path):
 
     result = jo.SweepResult.load(tmp_path)
     params = jax.tree.map(lambda leaf: leaf[0], result.params)
-    nnx.update(module, nnx.restore_int_paths(params["body"]["params"]))
+    nnx.replace_by_pure_dict(weights := nnx.state(module, nnx.Param), params["body"]["params"])
+    nnx.update(module, weights)
     assert optax.tree.norm(module.layers[0].kernel[...] - before) > 1e-3
     logits = jax.jit(module.__call__)(np.eye(4)) @ params["kernel"] + params["bias"]
     assert_allclose(jax.nn.softmax(logits), result.policy[0], atol=1e-5)
