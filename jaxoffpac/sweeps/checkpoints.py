@@ -134,7 +134,9 @@ class Checkpoints:
         certain = (
             name for name in changed if marks[name].conditions == self.marks[name].conditions
         )
-        manifest = upgrades.with_former_settings(manifest, case.algorithm, case.problem)
+        manifest = upgrades.with_former_settings(
+            manifest, case.algorithm, case.problem, self.begun_in
+        )
         changes = [*differences(manifest, self.description, case.algorithm), *certain]
         if changes:
             raise InputError(

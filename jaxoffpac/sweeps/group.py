@@ -21,7 +21,7 @@ from jaxoffpac.sweeps.snapshots import Snapshot
 CHUNK_SECONDS = 0.5
 # Every chunk copies the states, which a CPU does slowly. Replay buffers need longer to hide that.
 CPU_BYTES_PER_CHUNK_SECOND, MAX_CHUNK_SECONDS = 2e7, 8.0
-FIRST_CHUNK_STEPS, MAX_CHUNK_STEPS = 64, 2**30
+FIRST_CHUNK_STEPS, MAX_CHUNK_STEPS = 128, 2**30
 
 
 class Group:

@@ -39,10 +39,10 @@ def as_begun(algorithm: Algorithm, problem: object, begun_in: int) -> Algorithm:
 
 
 def with_former_settings(
-    manifest: Mapping[str, Any], algorithm: Algorithm, problem: object
+    manifest: Mapping[str, Any], algorithm: Algorithm, problem: object, begun_in: int
 ) -> Mapping[str, Any]:
     """A checkpoint's manifest, with the settings that it left to their defaults spelt out."""
-    former, recorded = _former(algorithm, problem, manifest["format"]), manifest["settings"]
+    former, recorded = _former(algorithm, problem, begun_in), manifest["settings"]
     spelt = {name: plain(value) for name, value in former.items() if recorded.get(name) is None}
     return {**manifest, "settings": recorded | spelt}
 
