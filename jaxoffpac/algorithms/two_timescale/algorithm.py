@@ -269,7 +269,7 @@ class TwoTimescale(Algorithm):
 
 def _traced(model: StateModel, params: Any, trace: Any, inputs: Array, direction: Array) -> Any:
     """`trace` plus the gradient of the inner product of `direction` and the model's outputs."""
-    (gradient,) = jax.vjp(lambda params: model.apply(params, inputs), params)[1](direction)
+    gradient = jax.grad(lambda params: jnp.sum(direction * model.apply(params, inputs)))(params)
     return optax.tree.add(trace, gradient)
 
 

@@ -136,8 +136,9 @@ def test_a_small_study(monkeypatch):
     """One log of each family: `benchmarks/logs_study.py` has hundreds."""
     monkeypatch.setattr("benchmarks.logs_families.TRUTH_EPISODES", 20_000)
     found = {}
-    for name, family in FAMILIES.items():
-        case = dataclasses.replace(family, world=201).case(0)
+    # Families with one world and seed would share their rows, and so their bad luck.
+    for number, (name, family) in enumerate(FAMILIES.items()):
+        case = dataclasses.replace(family, world=201 + number).case(number)
         report = jo.evaluate(jo.read_log(case.frame, **case.layout), case.policy, gamma=case.gamma)
         found[name] = (
             report.trusted,
