@@ -1,7 +1,10 @@
 """What tables, linear features and networks have in common."""
 
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import jax
+import jax.numpy as jnp
+import optax
 from jax import Array
 
 Params = TypeVar("Params")
@@ -34,3 +37,9 @@ class FiniteModel(StateModel[Params], Protocol[Params]):
     def tabulate(self, params: Params, /) -> Array:
         """(S, outputs), for all of a finite problem's states."""
         ...
+
+
+def add_gradient(total: Any, model: Model, params: Any, inputs: Any, direction: Array) -> Any:
+    """`total` plus the gradient of the inner product of `direction` and the model's outputs."""
+    gradient = jax.grad(lambda params: jnp.sum(direction * model.apply(params, inputs)))(params)
+    return optax.tree.add(total, gradient)

@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxoffpac.backend.sampling import add_at, take
 from jaxoffpac.errors import InputError
-from jaxoffpac.models.base import StateModel
+from jaxoffpac.models.base import StateModel, add_gradient
 from jaxoffpac.models.bases import RandomFourier, TileCoding, check_sizes
 from jaxoffpac.models.layouts import Layout
 from jaxoffpac.models.structured import Linen, Reshaping, Structured
@@ -151,8 +151,7 @@ class StateNetwork(struct.PyTreeNode):
         return jnp.dot(features, params["kernel"], precision=PRECISION) + params["bias"]
 
     def ascend(self, params: optax.Params, encoded: Array, direction: Array) -> optax.Params:
-        pull = jax.vjp(lambda params: self.apply(params, encoded), params)[1]
-        return optax.tree.add(params, pull(direction)[0])
+        return add_gradient(params, self, params, encoded, direction)
 
 
 class StateNnx(StateNetwork):

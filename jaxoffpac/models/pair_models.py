@@ -12,7 +12,7 @@ from jax import Array
 from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.linalg import invert_positive
 from jaxoffpac.errors import InputError
-from jaxoffpac.models.base import StateModel
+from jaxoffpac.models.base import StateModel, add_gradient
 from jaxoffpac.models.networks import apply_rows
 
 # Directions with less than this share of the largest singular value count as null.
@@ -199,8 +199,7 @@ class Network(struct.PyTreeNode):
         return jnp.concatenate([logged, rest if others else jnp.zeros_like(rest)])
 
     def ascend(self, params: optax.Params, rows: Rows | None, table: Array) -> optax.Params:
-        pull = jax.vjp(lambda params: self.apply(params, rows), params)[1]
-        return optax.tree.add(params, pull(table)[0])
+        return add_gradient(params, self, params, rows, table)
 
 
 class SharedHead(struct.PyTreeNode):
@@ -235,8 +234,7 @@ class SharedHead(struct.PyTreeNode):
         return jnp.concatenate([logged, rest if others else jnp.zeros_like(rest)])
 
     def ascend(self, params: optax.Params, rows: Rows, table: Array) -> optax.Params:
-        pull = jax.vjp(lambda params: self.apply(params, rows), params)[1]
-        return optax.tree.add(params, pull(table)[0])
+        return add_gradient(params, self, params, rows, table)
 
 
 def _dot(features: np.ndarray, vector: Array, axis: int) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxoffpac.algorithms.base import Info, WeightedSum
 from jaxoffpac.backend.noise import uniform
 from jaxoffpac.models.heads import restricted
-from jaxoffpac.models.networks import Scaling, apply_rows
+from jaxoffpac.models.networks import MLP, Scaling, apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.walk import Walk, random_walk
@@ -20,6 +20,7 @@ from jaxoffpac.problems.simulator import Move
 
 # The mean number of steps for which a random action is held.
 HOLD = 12
+DEFAULT_NETWORK = MLP((64, 64), normalised=True)
 
 Standardise = Literal["arrays", "numbers"]
 

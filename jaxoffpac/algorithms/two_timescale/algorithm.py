@@ -18,7 +18,7 @@ from jaxoffpac.backend.linalg import project
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.errors import InputError
-from jaxoffpac.models.base import StateModel
+from jaxoffpac.models.base import add_gradient
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import restricted
 from jaxoffpac.models.networks import Architecture
@@ -242,8 +242,8 @@ class TwoTimescale(Algorithm):
     ) -> tuple[optax.Params, optax.Params, Pair | None]:
         """The next policy, critic and traces."""
         old = state.traces or Pair(*optax.tree.zeros_like((state.params, state.critic)))
-        actor = _traced(source.actor, state.params, old.actor, seen.view, seen.score)
-        critic = _traced(source.critic, state.critic, old.critic, seen.here, jnp.ones(1))
+        actor = add_gradient(old.actor, source.actor, state.params, seen.view, seen.score)
+        critic = add_gradient(old.critic, source.critic, state.critic, seen.here, jnp.ones(1))
         traces = Pair(actor, critic if given is None else given)
         moves = source.rule.moves(state.memory, seen.delta, Pair(alpha, beta), traces, self, source)
         theta = optax.apply_updates(state.params, optax.tree.scale(moves.actor, traces.actor))
@@ -265,12 +265,6 @@ class TwoTimescale(Algorithm):
     def _chosen(self, source: Source, *names: str) -> list:
         """Those settings, or the source's defaults for them."""
         return [getattr(source if getattr(self, name) is None else self, name) for name in names]
-
-
-def _traced(model: StateModel, params: Any, trace: Any, inputs: Array, direction: Array) -> Any:
-    """`trace` plus the gradient of the inner product of `direction` and the model's outputs."""
-    gradient = jax.grad(lambda params: jnp.sum(direction * model.apply(params, inputs)))(params)
-    return optax.tree.add(trace, gradient)
 
 
 def _decay(time: Array, exponent: float) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from flax import struct
 
-from jaxoffpac.algorithms.online.acting import Standardise, scaled_world
+from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK, Standardise, scaled_world
 from jaxoffpac.algorithms.online.novelty import Grid
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.two_timescale.objectives import OBJECTIVES, Objective
@@ -13,7 +13,7 @@ from jaxoffpac.algorithms.two_timescale.rules import Bounded, Paper, Rule
 from jaxoffpac.models.base import StateModel
 from jaxoffpac.models.bases import RandomFourier, TileCoding
 from jaxoffpac.models.heads import Categorical, Gaussian, Head
-from jaxoffpac.models.networks import MLP, Architecture, Module, observation_model
+from jaxoffpac.models.networks import Architecture, Module, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.policies import Softmax
 from jaxoffpac.models.state_models import state_model
@@ -35,7 +35,6 @@ ENVIRONMENT_DELAY = 1e4
 MAX_TILED_INPUTS = 4
 # A policy that has learned goes well beyond where random actions do.
 DEFAULT_TILES = TileCoding(tilings=16, tiles=4, reach=4.0)
-DEFAULT_NETWORK = MLP((64, 64), normalised=True)
 # With a bound, these are so large that it sets the critic's steps, and the actor's first ones.
 BOUNDED_STEPS, BOUNDED_TRACE_DECAY = (0.7, 10.0), 0.8
 # Any faster, and the average reward would follow the course of each episode.

@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.errors import InputError, import_extra
+from jaxoffpac.models.layouts import Layout
 from jaxoffpac.problems.environments.actions import Choices
 
 
@@ -42,7 +43,7 @@ def adapt(environment: Any, params: Any) -> tuple[Callable, Callable, Any]:
             # same step with a later time limit returns the observation that a reset would hide.
             later = params.replace(max_steps_in_episode=params.max_steps_in_episode + 1)
             uncut, _, _, *ends, _ = environment.step(key, state, converted(action), later)
-            if _shapes(final) != _shapes(observation):
+            if Layout.of(final) != Layout.of(observation):
                 final = observation
             final = optax.tree.where(jnp.logical_or(*ends), final, uncut)
             final = optax.tree.where(jnp.logical_or(terminated, truncated), final, observation)
@@ -92,7 +93,3 @@ def _limits(space: Any) -> list[np.ndarray]:
     else:
         raise InputError(f"Cannot use the action space {space!r:.60}. Adapt it with Environment.")
     return [np.broadcast_to(np.asarray(limit, float), space.shape).ravel() for limit in limits]
-
-
-def _shapes(tree: object) -> tuple:
-    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]

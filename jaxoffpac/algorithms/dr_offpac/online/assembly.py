@@ -10,13 +10,13 @@ from jax import Array
 from jaxoffpac.algorithms.dr_offpac import assembly
 from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction, ReparameterisedAction
 from jaxoffpac.algorithms.dr_offpac.corrections import Pathwise
-from jaxoffpac.algorithms.dr_offpac.online.critics import NETWORK, online_critics
+from jaxoffpac.algorithms.dr_offpac.online.critics import online_critics
 from jaxoffpac.algorithms.dr_offpac.online.entropy import Entropic
 from jaxoffpac.algorithms.dr_offpac.online.replay import Replay
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
-from jaxoffpac.algorithms.online.acting import Actors, scaled_world
+from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK, Actors, scaled_world
 from jaxoffpac.algorithms.online.novelty import Grid
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.heads import Gaussian, Head
@@ -62,7 +62,7 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     world, scaling, walk = scaled_world(environment, settings.standardise)
 
     # Forward mode keeps two critics for each of the policy's parameters.
-    default = MLP(()) if settings.mode == "forward" else NETWORK
+    default = MLP(()) if settings.mode == "forward" else DEFAULT_NETWORK
     architecture = default if settings.policy is None else settings.policy
     policy = FreshPolicy.build(architecture, head, scaling, walk.layout)
     pace = _pace(settings, head, walk.layout.size)

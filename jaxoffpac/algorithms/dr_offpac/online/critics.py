@@ -15,15 +15,16 @@ from jaxoffpac.algorithms.dr_offpac.network_critics import (
 from jaxoffpac.algorithms.dr_offpac.online.basis import Basis
 from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
+from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.bases import RandomFourier
 from jaxoffpac.models.heads import Gaussian
-from jaxoffpac.models.networks import MLP, Scaling, StateNetwork, observation_model
+from jaxoffpac.models.networks import Scaling, StateNetwork, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.pair_models import Linear, Network, SharedHead
 from jaxoffpac.problems.environments.walk import Walk
 
-NETWORK, FOURIER = MLP((64, 64), normalised=True), RandomFourier(64)
+FOURIER = RandomFourier(64)
 # A buffer is close to the policy already, and a state that has lost its weight is soon forgotten.
 RATIO_CLIP = 2.0
 # A correction whose critic is off has to learn all of it, and not a small repair.
@@ -61,7 +62,7 @@ def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) 
         inputs, outputs = (actions, 1) if continuous else (0, 1 + actions)
         unscaled = Scaling.identity(walk.layout.size + inputs)
         body = observation_model(
-            NETWORK if chosen is None else chosen, unscaled, outputs, walk.layout
+            DEFAULT_NETWORK if chosen is None else chosen, unscaled, outputs, walk.layout
         )
         model = Network(body, outputs)
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
