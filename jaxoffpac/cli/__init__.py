@@ -68,7 +68,7 @@ def _load(name: str, flags: list[str]) -> Callable[[], None]:
         lines = [f"  {command:12} {purpose}" for command, purpose in COMMANDS.items()]
         return lambda: print("usage: jaxoffpac COMMAND [--help] ...\n", *lines, sep="\n")
     if name == "--version":
-        from jaxoffpac.manifests import VERSION
+        from jaxoffpac.storage.manifests import VERSION
 
         return lambda: print(VERSION)
     if name not in COMMANDS:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jaxoffpac import folders
 from jaxoffpac.logs.verdict.comparison import Comparison
 from jaxoffpac.logs.verdict.report import Report
+from jaxoffpac.storage import folders
 
 REPORT_FILES = "report.json", "report.html"
 POLICY_FILES = (

@@ -6,8 +6,8 @@ from pathlib import Path
 import tyro
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.folders import reserved
 from jaxoffpac.papers import FILES, Name, SizeName, reproduce
+from jaxoffpac.storage.folders import reserved
 from jaxoffpac.sweeps import use_all_cores
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, TypeVar
 import jax
 import tyro
 
-from jaxoffpac import folders, problems
+from jaxoffpac import problems
 from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.algorithms.decoupled import Decoupled
@@ -23,6 +23,7 @@ from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.storage import folders
 from jaxoffpac.sweeps import Interrupted, checkpoints, devices, sweep, use_all_cores
 from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.intervals import Centre

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoffpac import manifests
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.codings import Column
 from jaxoffpac.logs.encoding import named_columns
@@ -17,6 +16,7 @@ from jaxoffpac.logs.policies.files import FOLDER
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.structure import step_numbers
+from jaxoffpac.storage import manifests
 
 BUCKETS = 1_024
 # Shared episodes must exceed what chance would repeat by so many standard errors.

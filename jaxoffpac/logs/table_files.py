@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxoffpac import folders
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.reading.layout import PARQUET_SUFFIXES
 from jaxoffpac.spreadsheets import as_cell
+from jaxoffpac.storage import folders
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,8 +7,8 @@ from typing import Literal
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jaxoffpac.folders import output_folder
 from jaxoffpac.papers.panels import Panel
+from jaxoffpac.storage.folders import output_folder
 
 Name = Literal[
     "double-robustness",

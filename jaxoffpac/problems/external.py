@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxoffpac import checks, npz
+from jaxoffpac import checks
 from jaxoffpac.errors import InputError, import_extra, missing_extra
 from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.storage import npz
 
 if TYPE_CHECKING:
     from gymnasium import Env

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxoffpac import checks, npz
+from jaxoffpac import checks
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
@@ -29,6 +29,7 @@ from jaxoffpac.models.bases import RandomFourier
 from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems import garnet, random_features
 from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.storage import npz
 from jaxoffpac.sweeps.devices import use_all_cores
 from jaxoffpac.sweeps.sweep import sweep
 

@@ -8,9 +8,9 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
-from jaxoffpac import folders, locks
 from jaxoffpac.errors import InputError
-from jaxoffpac.manifests import (
+from jaxoffpac.storage import folders, locks
+from jaxoffpac.storage.manifests import (
     FORMAT_VERSION,
     MANIFEST,
     find_manifest,

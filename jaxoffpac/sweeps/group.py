@@ -11,7 +11,7 @@ import numpy as np
 from jaxoffpac.backend.loops import Span
 from jaxoffpac.backend.noise import Clock
 from jaxoffpac.errors import InputError
-from jaxoffpac.manifests import FORMAT_VERSION
+from jaxoffpac.storage.manifests import FORMAT_VERSION
 from jaxoffpac.sweeps import devices, loop, upgrades
 from jaxoffpac.sweeps.plan import Plan
 from jaxoffpac.sweeps.result import Outcome

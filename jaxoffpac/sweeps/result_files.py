@@ -7,10 +7,10 @@ import numpy as np
 from flax import serialization, traverse_util
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.folders import finish_saving, output_folder
-from jaxoffpac.manifests import read_manifest
-from jaxoffpac.npz import read_arrays, write_arrays
 from jaxoffpac.spreadsheets import as_cell
+from jaxoffpac.storage.folders import finish_saving, output_folder
+from jaxoffpac.storage.manifests import read_manifest
+from jaxoffpac.storage.npz import read_arrays, write_arrays
 from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.labelling import by_cell, labelled
 

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxoffpac import locks
 from jaxoffpac.cli import main
-from jaxoffpac.manifests import files_in
+from jaxoffpac.storage import locks
+from jaxoffpac.storage.manifests import files_in
 
 pytestmark = pytest.mark.optimised
 

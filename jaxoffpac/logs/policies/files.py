@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoffpac import checks, folders, manifests, npz
+from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.log import Schema
 from jaxoffpac.logs.policies import deployment
@@ -17,6 +17,7 @@ from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.restriction import Restriction
 from jaxoffpac.logs.table_files import write_table
+from jaxoffpac.storage import folders, manifests, npz
 
 FOLDER = "policy"
 ARRAYS = "parameters.npz"

@@ -7,8 +7,8 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxoffpac import folders
 from jaxoffpac.logs.verdict.sections import Listing, Paragraph, Section
+from jaxoffpac.storage import folders
 
 STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; color: #1f2937; background: #fff;

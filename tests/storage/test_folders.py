@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 import jaxoffpac as jo
-from jaxoffpac import folders, locks, manifests, npz
 from jaxoffpac.errors import InputError
+from jaxoffpac.storage import folders, locks, manifests, npz
 
-RELEASED = Path(__file__).with_name("release") / "6f07f2b" / "files.zip"
+RELEASED = Path(__file__).parents[1] / "release" / "6f07f2b" / "files.zip"
 
 
 def put(folder, files):
@@ -204,7 +204,7 @@ def test_two_runs_never_share_a_folder(tmp_path, monkeypatch):
 def test_a_killed_run_holds_nothing(tmp_path):
     script = """
 import pathlib, sys
-from jaxoffpac import locks
+from jaxoffpac.storage import locks
 with locks.claim(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.locks import InUseError, claim, remove_if_empty
-from jaxoffpac.manifests import MANIFEST, files_in, find_manifest, own_files, write_manifest
+from jaxoffpac.storage.locks import InUseError, claim, remove_if_empty
+from jaxoffpac.storage.manifests import MANIFEST, files_in, find_manifest, own_files, write_manifest
 
 # What file browsers leave behind, besides hidden files.
 STRAYS = "Thumbs.db", "desktop.ini"
