@@ -21,7 +21,7 @@ from common import save
 
 import jaxoffpac as jo
 from jaxoffpac import cli
-from jaxoffpac.sweeps import snapshots
+from jaxoffpac.sweeps.checkpoints import snapshots
 
 # So little memory makes two groups of seeds on two cores, with four snapshots each.
 TRAIN = (

@@ -27,7 +27,7 @@ from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
 from jaxoffpac.sweeps import Interrupted, sweep, use_all_cores, use_deterministic_ops
 from jaxoffpac.sweeps.accelerator import check_accelerator
-from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.results.result import SweepResult
 from jaxoffpac.sweeps.train import train
 
 __all__ = [

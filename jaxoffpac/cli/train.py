@@ -24,11 +24,12 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.storage import folders
-from jaxoffpac.sweeps import Interrupted, checkpoints, devices, sweep, use_all_cores
+from jaxoffpac.sweeps import Interrupted, devices, sweep, use_all_cores
 from jaxoffpac.sweeps.axes import Label
-from jaxoffpac.sweeps.intervals import Centre
-from jaxoffpac.sweeps.result import SweepResult
-from jaxoffpac.sweeps.result_files import FILES
+from jaxoffpac.sweeps.checkpoints import store
+from jaxoffpac.sweeps.results.files import FILES
+from jaxoffpac.sweeps.results.intervals import Centre
+from jaxoffpac.sweeps.results.result import SweepResult
 
 ALGORITHMS: dict[str, Algorithm] = {
     "dr-offpac": DROffPAC(),
@@ -170,7 +171,7 @@ def train(options: Sweep, algorithms: dict[str, Algorithm]) -> None:
         checkpoint = options.checkpoint or Path(f"{out.resolve()}.checkpoint")
         if checkpoint.resolve().is_relative_to(out.resolve()):
             raise InputError("--checkpoint must lie outside --out, which is written at the end.")
-        held.enter_context(checkpoints.held(checkpoint))
+        held.enter_context(store.held(checkpoint))
         folders.check_writable(checkpoint / SO_FAR, True, FILES)
         folders.check_spared(out, map(Path, options.problem))
         _train(options, algorithms, out, checkpoint)
@@ -208,7 +209,7 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
     if jax.process_index() == 0:
         if options.checkpoint is None:
             folders.remove_output(checkpoint / SO_FAR)
-            checkpoints.remove(checkpoint)
+            store.remove(checkpoint)
         print(f"{result}\nThe loop was {result.loop}.")
         print(f"Saved in {out}: summary.csv, curves.png and the policies")
         if options.curve or options.centre != "mean" or options.pool or baseline:

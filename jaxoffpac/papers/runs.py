@@ -12,7 +12,7 @@ from jaxoffpac.papers.resampling import mean_so_far
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import sweep
 from jaxoffpac.sweeps.loop import Measure
-from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.results.result import SweepResult
 
 GAP = "share of the initial gap left"
 RECORDS_PER_DECADE = 8

@@ -16,17 +16,18 @@ from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
-from jaxoffpac.sweeps import loop, padding, rewards, upgrades
+from jaxoffpac.sweeps import loop, padding, rewards
 from jaxoffpac.sweeps.axes import Case
-from jaxoffpac.sweeps.checkpoints import Checkpoints
+from jaxoffpac.sweeps.checkpoints import migrations
+from jaxoffpac.sweeps.checkpoints.fingerprint import fingerprint
+from jaxoffpac.sweeps.checkpoints.store import Checkpoints
 from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
 from jaxoffpac.sweeps.design import Design
 from jaxoffpac.sweeps.evaluation import Evaluation
 from jaxoffpac.sweeps.exact import Exact
-from jaxoffpac.sweeps.fingerprint import fingerprint
 from jaxoffpac.sweeps.loop import Job
 from jaxoffpac.sweeps.plan import Plan, make_plan
-from jaxoffpac.sweeps.result import Outcome, SweepResult
+from jaxoffpac.sweeps.results.result import Outcome, SweepResult
 
 _first_step = jax.jit(loop.first_step)
 
@@ -106,7 +107,7 @@ class Cell:
         means = outcome.curves.get("reward")
         found = rewards.unvarying(self.case.algorithm, self.case.problem, means)
         if self.store:
-            notes = upgrades.notes(self.case.algorithm, self.store.begun_in)
+            notes = migrations.notes(self.case.algorithm, self.store.begun_in)
             found |= dict.fromkeys(notes, np.array(True))
         flags = {text: np.broadcast_to(runs, len(outcome.diverged)) for text, runs in found.items()}
         return outcome._replace(warned=outcome.warned | flags)

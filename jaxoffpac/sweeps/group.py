@@ -12,10 +12,11 @@ from jaxoffpac.backend.loops import Span
 from jaxoffpac.backend.noise import Clock
 from jaxoffpac.errors import InputError
 from jaxoffpac.storage.manifests import FORMAT_VERSION
-from jaxoffpac.sweeps import devices, loop, upgrades
+from jaxoffpac.sweeps import devices, loop
+from jaxoffpac.sweeps.checkpoints import migrations
+from jaxoffpac.sweeps.checkpoints.snapshots import Snapshot
 from jaxoffpac.sweeps.plan import Plan
-from jaxoffpac.sweeps.result import Outcome
-from jaxoffpac.sweeps.snapshots import Snapshot
+from jaxoffpac.sweeps.results.result import Outcome
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the dispatch.
 CHUNK_SECONDS = 0.5
@@ -106,7 +107,7 @@ class Group:
                 return jax.random.wrap_key_data(jnp.asarray(leaf), impl=jax.random.key_impl(like))
             return leaf
 
-        snapshot = upgrades.migrated(snapshot, self.carry, self.job.source)
+        snapshot = migrations.migrated(snapshot, self.carry, self.job.source)
         leaves, structure = jax.tree.flatten(self.carry)
         essential = len(leaves) - len(jax.tree.leaves(self.carry.excess))
         self.carry = structure.unflatten([restored(*entry) for entry in enumerate(leaves)])

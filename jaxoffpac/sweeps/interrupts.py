@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from jax.experimental import multihost_utils
 
 from jaxoffpac.sweeps import devices
-from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.results.result import SweepResult
 
 TERMINATED = 128 + signal.SIGTERM
 _polls = itertools.count()

@@ -16,17 +16,18 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.base import is_traced
 from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps import checkpoints, devices, interrupts, padding, upgrades
+from jaxoffpac.sweeps import devices, interrupts, padding
 from jaxoffpac.sweeps.axes import Algorithms, Axes, Evaluations, Grid, naming
 from jaxoffpac.sweeps.cell import Cell
+from jaxoffpac.sweeps.checkpoints import migrations, store
 from jaxoffpac.sweeps.design import TRACED, Design, reusable, whole
 from jaxoffpac.sweeps.evaluation import MAX_EPISODES, MAX_HORIZON
 from jaxoffpac.sweeps.group import Group
 from jaxoffpac.sweeps.interrupts import Interrupted
-from jaxoffpac.sweeps.joining import joined
 from jaxoffpac.sweeps.loop import Job, Measure
 from jaxoffpac.sweeps.plan import Plan
-from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.results.joining import joined
+from jaxoffpac.sweeps.results.result import SweepResult
 
 
 class Task(NamedTuple):
@@ -116,18 +117,18 @@ def sweep(
             designs.append(Design.build(case.algorithm, case.problem, *asked))
     for case, design in zip(axes.cases, designs, strict=True):
         if checkpoint:
-            begun_in = checkpoints.begun_in(Path(checkpoint))
+            begun_in = store.begun_in(Path(checkpoint))
             case = case._replace(
-                algorithm=upgrades.as_begun(case.algorithm, case.problem, begun_in)
+                algorithm=migrations.as_begun(case.algorithm, case.problem, begun_in)
             )
         with naming(case.labels):
             cells.append(Cell.prepare(case, design, further, episodes, horizon))
     if axes.labels or measure:
         _check_curves(cells, axes)
 
-    with checkpoints.held(Path(checkpoint)) if checkpoint else nullcontext():
+    with store.held(Path(checkpoint)) if checkpoint else nullcontext():
         if checkpoint:
-            folders = checkpoints.divided(Path(checkpoint), axes.labels)
+            folders = store.divided(Path(checkpoint), axes.labels)
             cells = _stored(cells, folders, exact_records=record_every is not None)
         results, finished = _run(_planned(cells, loop, limit), checkpoint_every, progress)
     result = joined(axes, results)

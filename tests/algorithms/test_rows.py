@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.dr_offpac import rows
-from jaxoffpac.sweeps import upgrades
+from jaxoffpac.sweeps.checkpoints import migrations
 
 GARNET = jo.problems.garnet(100, 3, 2)
 LAZY = jo.DROffPAC(batch_size=8)
@@ -82,7 +82,7 @@ def test_gradients_through_training_are_those_of_the_whole_tables():
         (LAZY.replace(grad_q_step=0.1), False),
         (LAZY.replace(iterate="random"), False),
         (LAZY.replace(solver="gtd"), False),
-        (upgrades.as_begun(LAZY, None, 1), False),
+        (migrations.as_begun(LAZY, None, 1), False),
     ],
 )
 def test_a_step_that_needs_all_rows_visits_them(algorithm, lazy):

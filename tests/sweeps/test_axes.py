@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
 from jaxoffpac.backend.sampling import AliasTable
-from jaxoffpac.sweeps import checkpoints, loop
+from jaxoffpac.sweeps import loop
+from jaxoffpac.sweeps.checkpoints import store
 from jaxoffpac.sweeps.group import Group
 
 ALGORITHMS = {"=AC/DC": jo.DROffPAC(estimator="I", batch_size=8), "online": jo.TwoTimescale()}
@@ -224,7 +225,7 @@ def test_an_interrupted_sweep_resumes_in_the_cell_where_it_stopped(result, tmp_p
         jo.sweep(algorithms, swapped, **options)
     with pytest.raises(jo.InputError, match="different algorithms, problems or choices"):
         jo.sweep(ALGORITHMS["online"], PROBLEMS["sparse"], **options)
-    checkpoints.remove(tmp_path / "saves")
+    store.remove(tmp_path / "saves")
     assert not list(tmp_path.iterdir())
 
 

@@ -15,8 +15,9 @@ import pytest
 
 import jaxoffpac as jo
 from jaxoffpac.algorithms.base import static
-from jaxoffpac.sweeps import fingerprint, loop
-from jaxoffpac.sweeps.snapshots import COMMIT, STEP_DIGITS
+from jaxoffpac.sweeps import loop
+from jaxoffpac.sweeps.checkpoints import fingerprint
+from jaxoffpac.sweeps.checkpoints.snapshots import COMMIT, STEP_DIGITS
 from tests.release import cases
 
 GARNET = jo.problems.garnet(4, 2, 2)

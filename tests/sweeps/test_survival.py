@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxoffpac as jo
 from jaxoffpac.cli import main
-from jaxoffpac.sweeps import snapshots
+from jaxoffpac.sweeps.checkpoints import snapshots
 from tests.sweeps import survivor
 
 CHUNK = "chunk", "*"

@@ -15,11 +15,11 @@ import optax
 from chex import ArrayTree
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps import intervals, result_files
 from jaxoffpac.sweeps.axes import Label
 from jaxoffpac.sweeps.descriptions import Json
-from jaxoffpac.sweeps.intervals import Centre
-from jaxoffpac.sweeps.labelling import among, labelled
+from jaxoffpac.sweeps.results import files, intervals
+from jaxoffpac.sweeps.results.intervals import Centre
+from jaxoffpac.sweeps.results.labelling import among, labelled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -183,7 +183,7 @@ class SweepResult:
 
         `ax` is a Matplotlib `Axes` to draw all the lines on, or one for each problem.
         """
-        from jaxoffpac.sweeps.curve_plot import LABELS, Chart, label_of
+        from jaxoffpac.sweeps.results.plot import LABELS, Chart, label_of
 
         curve, sizes = self._curve(curve), self.curves.sizes
         statistics = self.statistics(curve, centre, pool=pool, baseline=baseline)
@@ -210,12 +210,12 @@ class SweepResult:
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the arrays, the summary and the plot. Of several hosts, only the first writes."""
         if jax.process_index() == 0:
-            result_files.write(self, Path(folder), overwrite)
+            files.write(self, Path(folder), overwrite)
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read what `save` wrote."""
-        return cls(**result_files.read(Path(folder)))
+        return cls(**files.read(Path(folder)))
 
     def __repr__(self) -> str:
         if not self.curves:

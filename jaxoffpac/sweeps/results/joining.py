@@ -10,9 +10,9 @@ from chex import ArrayTree
 
 from jaxoffpac.sweeps.axes import Axes, located
 from jaxoffpac.sweeps.descriptions import Json
-from jaxoffpac.sweeps.labelling import Arrays, by_cell, labelled
 from jaxoffpac.sweeps.loop import classes_in
-from jaxoffpac.sweeps.result import SweepResult
+from jaxoffpac.sweeps.results.labelling import Arrays, by_cell, labelled
+from jaxoffpac.sweeps.results.result import SweepResult
 
 COMMON = "grid", "seeds"
 

@@ -17,11 +17,12 @@ from jaxoffpac.storage.manifests import (
     read_manifest,
     write_manifest,
 )
-from jaxoffpac.sweeps import devices, snapshots, upgrades
+from jaxoffpac.sweeps import devices
 from jaxoffpac.sweeps.axes import Case
+from jaxoffpac.sweeps.checkpoints import migrations, snapshots
+from jaxoffpac.sweeps.checkpoints.fingerprint import Mark
+from jaxoffpac.sweeps.checkpoints.snapshots import LAST_RENAMING_FORMAT, Snapshot
 from jaxoffpac.sweeps.descriptions import Json, differences
-from jaxoffpac.sweeps.fingerprint import Mark
-from jaxoffpac.sweeps.snapshots import LAST_RENAMING_FORMAT, Snapshot
 
 KIND = "checkpoint"
 
@@ -134,7 +135,7 @@ class Checkpoints:
         certain = (
             name for name in changed if marks[name].conditions == self.marks[name].conditions
         )
-        manifest = upgrades.with_former_settings(
+        manifest = migrations.with_former_settings(
             manifest, case.algorithm, case.problem, self.begun_in
         )
         changes = [*differences(manifest, self.description, case.algorithm), *certain]

@@ -17,10 +17,10 @@ from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
+from jaxoffpac.sweeps.checkpoints.snapshots import Snapshot
 from jaxoffpac.sweeps.descriptions import plain
 from jaxoffpac.sweeps.devices import is_key
 from jaxoffpac.sweeps.loop import Carry
-from jaxoffpac.sweeps.snapshots import Snapshot
 
 # The last formats before the `changed` settings changed, and before the online defaults did.
 BEFORE_CHANGES, BEFORE_ROUNDS = 2, 3

@@ -17,7 +17,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 from jax.tree_util import Partial
 
-from jaxoffpac.sweeps import loop, probes
+from jaxoffpac.sweeps import loop
+from jaxoffpac.sweeps.checkpoints import probes
 from jaxoffpac.sweeps.descriptions import digest, has_own_prepare, plain
 from jaxoffpac.sweeps.devices import without_keys
 from jaxoffpac.sweeps.exact import Exact

@@ -12,10 +12,10 @@ from jaxoffpac.storage.folders import finish_saving, output_folder
 from jaxoffpac.storage.manifests import read_manifest
 from jaxoffpac.storage.npz import read_arrays, write_arrays
 from jaxoffpac.sweeps.axes import Label
-from jaxoffpac.sweeps.labelling import by_cell, labelled
+from jaxoffpac.sweeps.results.labelling import by_cell, labelled
 
 if TYPE_CHECKING:
-    from jaxoffpac.sweeps.result import SweepResult
+    from jaxoffpac.sweeps.results.result import SweepResult
 
 KIND = "sweep"
 FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"

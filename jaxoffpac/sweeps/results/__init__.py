@@ -1,0 +1,1 @@
+"""What a sweep found: labelled arrays, their statistics, plots and files, and the policies."""
