@@ -3,6 +3,7 @@
 from jaxoffpac import problems
 from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm, count, number, static
+from jaxoffpac.algorithms.baselines import DQN, PPO, SAC, TD3BC
 from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.dr_offpac.settings import Given
@@ -32,7 +33,11 @@ from jaxoffpac.sweeps.train import train
 
 __all__ = [
     "ACE",
+    "DQN",
     "MLP",
+    "PPO",
+    "SAC",
+    "TD3BC",
     "Algorithm",
     "Choices",
     "DROffPAC",

@@ -14,6 +14,8 @@ from jaxoffpac.backend.noise import uniform
 
 WORD = 2**32
 MAX_UNROLLED_CHOICES = 8
+# The rounds of `shuffled`, each of which takes two words.
+SHUFFLE_ROUNDS = 24
 
 
 def take(table: ArrayLike, index: ArrayLike) -> Array:
@@ -45,6 +47,23 @@ def choose(weights: Array, words: Array) -> Array:
     level = uniform(words) * totals[..., -1]
     above = jnp.broadcast_to(totals, (*level.shape, weights.shape[-1])) > level[..., None]
     return jnp.argmax(above & jnp.broadcast_to(weights > 0, above.shape), -1).astype(jnp.int32)
+
+
+def shuffled(size: int, words: Array) -> Array:
+    """A random permutation of `size` places, from (`SHUFFLE_ROUNDS`, 2) words and without sorting.
+
+    It is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs the places
+    by reflection about a random point, and swaps each pair or not by a hash of its larger place.
+    """
+
+    def swap_or_not(places: Array, words: Array) -> tuple[Array, None]:
+        partners = words[0] % size + size - places
+        partners = jnp.where(partners >= size, partners - size, partners)
+        hashed = (jnp.maximum(places, partners) ^ words[1]) * np.uint32(0x9E3779B1)
+        hashed = (hashed ^ (hashed >> 15)) * np.uint32(0x85EBCA6B)
+        return jnp.where(hashed >> 31, partners, places), None
+
+    return jax.lax.scan(swap_or_not, jnp.arange(size, dtype=jnp.uint32), words)[0]
 
 
 class AliasTable(struct.PyTreeNode):

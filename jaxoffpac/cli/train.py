@@ -15,6 +15,7 @@ import tyro
 from jaxoffpac import problems
 from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.algorithms.baselines import DQN, PPO, SAC
 from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.reinforce import Reinforce
@@ -40,6 +41,9 @@ ALGORITHMS: dict[str, Algorithm] = {
     "two-timescale": TwoTimescale(),
     "decoupled": Decoupled(),
     "reinforce": Reinforce(),
+    "sac": SAC(),
+    "dqn": DQN(),
+    "ppo": PPO(),
 }
 ADAPTERS = {
     "gymnax": Environment.from_gymnax,

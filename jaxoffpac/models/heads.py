@@ -49,6 +49,23 @@ class Categorical(struct.PyTreeNode):
         action = choose(weights, words[0])
         return action, (jnp.arange(self.outputs) == action) - weights / total(weights)
 
+    def sample_latent(self, outputs: Array, words: Array) -> Array:
+        """A draw whose `latent_log_prob` is exact, and which `action` turns into an action."""
+        return self.sample(outputs, words)
+
+    def action(self, latent: Array) -> Array:
+        return latent
+
+    def latent_log_prob(self, outputs: Array, latent: Array) -> Array:
+        return self.log_prob(outputs, latent)
+
+    def reparameterised(self, outputs: Array, words: Array) -> tuple[Array, Array]:
+        """A choice that is differentiable in `outputs`, and an unbiased estimate of the entropy.
+
+        Discrete actions need no draw: the choice is their probabilities.
+        """
+        return jax.nn.softmax(outputs), self.entropy(outputs)
+
     def mode(self, outputs: Array) -> Array:
         return jnp.argmax(outputs, -1)
 
@@ -122,11 +139,21 @@ class Gaussian(struct.PyTreeNode):
 
     def sample(self, outputs: Array, words: Array) -> Array:
         """An action, from `noise_size` random words."""
-        return self._action(self.latent(outputs, normal(words)))
+        return self.action(self.sample_latent(outputs, words))
+
+    def sample_latent(self, outputs: Array, words: Array) -> Array:
+        return self.latent(outputs, normal(words))
+
+    def reparameterised(self, outputs: Array, words: Array) -> tuple[Array, Array]:
+        """A standardised action that is differentiable in `outputs`, and minus its log density."""
+        normals = normal(words)
+        latent, log_std = self.latent(outputs, normals), self.moments(outputs)[1]
+        surprisal = (normals**2 + np.log(2 * np.pi)) / 2 + log_std + self._log_slope(latent)
+        return self.squashed(latent), surprisal.sum(-1)
 
     def mode(self, outputs: Array) -> Array:
         """The action at the mean of u: the mode if unbounded, and the median either way."""
-        return self._action(self.moments(outputs)[0])
+        return self.action(self.moments(outputs)[0])
 
     def log_prob(self, outputs: Array, action: Array) -> Array:
         """The log density of an action in its own units."""
@@ -145,8 +172,7 @@ class Gaussian(struct.PyTreeNode):
         mean, log_std = self.moments(outputs)
         entropy = log_std + np.log(2 * np.pi * np.e) / 2
         if self.bounded:
-            sizes = jnp.abs(mean[..., None] + jnp.exp(log_std)[..., None] * NODES)
-            log_slopes = 2 * (np.log(2) - sizes - jnp.log1p(jnp.exp(-2 * sizes)))
+            log_slopes = self._log_slope(mean[..., None] + jnp.exp(log_std)[..., None] * NODES)
             entropy += jnp.sum(log_slopes * NODE_WEIGHTS / NODE_WEIGHTS.sum(), -1)
         return entropy.sum(-1)
 
@@ -161,7 +187,7 @@ class Gaussian(struct.PyTreeNode):
 
     def score(self, outputs: Array, words: Array) -> Array:
         """The gradient in `outputs` of the log density of the action that `words` draw."""
-        latent = self.latent(outputs, normal(words))
+        latent = self.sample_latent(outputs, words)
         return jax.grad(lambda outputs: self.latent_log_prob(outputs, latent).sum())(outputs)
 
     def explore(self, outputs: Array, words: Array) -> tuple[Array, Array]:
@@ -196,8 +222,15 @@ class Gaussian(struct.PyTreeNode):
     def standardised(self, action: Vectors) -> Vectors:
         return (action - self.centre) / self.scale
 
-    def _action(self, latent: Array) -> Array:
+    def action(self, latent: Array) -> Array:
         return self.squashed(latent) * self.scale + self.centre
+
+    def _log_slope(self, latent: Array) -> Array:
+        """The logarithm of the derivative of `squashed`."""
+        if not self.bounded:
+            return jnp.zeros_like(latent)
+        sizes = jnp.abs(latent)
+        return 2 * (np.log(2) - sizes - jnp.log1p(jnp.exp(-2 * sizes)))
 
 
 Head = Categorical | Gaussian

@@ -85,12 +85,19 @@ class Actors(struct.PyTreeNode):
         steps: Array,
     ) -> tuple[Crowd, Array, Move[Position]]:
         """The next crowd, its actions and their outcomes. `steps` counts the transitions so far."""
-        head, words = policy.head, words.reshape(self.count, -1)
-        fresh, moving, rest = jnp.split(words, [head.noise_size, head.noise_size + 2], 1)
+        fresh, moving, rest = self.shared_out(words)
         outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))
         if warm_up is not None and crowd.held is not None:
             fresh = jnp.where((steps < warm_up) & (uniform(rest) * HOLD >= 1), crowd.held, fresh)
             outputs = jnp.where(steps < warm_up, 0, outputs)
-        actions = head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)
-        moves = jax.vmap(self.world.move)(crowd.positions, actions, moving)
+        actions = policy.head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)
+        moves = self.move(crowd.positions, actions, moving)
         return Crowd(moves.position, None if crowd.held is None else fresh), actions, moves
+
+    def shared_out(self, words: Array) -> list[Array]:
+        """A round's words, with a row for each environment: for the action, the move, the rest."""
+        own = self.world.environment.head.noise_size
+        return jnp.split(words.reshape(self.count, -1), [own, own + self.world.noise_size], 1)
+
+    def move(self, positions: Position, actions: Array, words: Array) -> Move[Position]:
+        return jax.vmap(self.world.move)(positions, actions, words)

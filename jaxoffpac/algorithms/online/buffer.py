@@ -8,10 +8,22 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.backend.sampling import take
+from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments.world import Position, View
 from jaxoffpac.problems.simulator import Move
 
 MAX_STARTS = 1_024
+BUFFER_SIZE = 50_000
+# A default buffer of large observations holds fewer of them, and at most this many numbers.
+BUFFER_NUMBERS = 2**27
+
+
+def buffer_size_for(asked: int | None, num_envs: int, inputs: int, n_step: int = 1) -> int:
+    """The size that was `asked` for, or the default for observations of `inputs` numbers."""
+    default = max(min(BUFFER_SIZE, BUFFER_NUMBERS // inputs), 2 * num_envs * n_step)
+    if (size := asked or default) < num_envs:
+        raise InputError(f"buffer_size is {size}, less than one round of {num_envs} environments.")
+    return size
 
 
 class Ring(struct.PyTreeNode):

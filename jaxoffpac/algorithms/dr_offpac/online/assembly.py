@@ -17,6 +17,7 @@ from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK, Actors, scaled_world
+from jaxoffpac.algorithms.online.buffer import BUFFER_SIZE, buffer_size_for
 from jaxoffpac.algorithms.online.novelty import Grid
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.heads import Gaussian, Head
@@ -24,9 +25,6 @@ from jaxoffpac.models.networks import MLP
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.problems.environments import Environment
 
-BUFFER_SIZE = 50_000
-# A default buffer of large observations holds fewer of them, and at most this many numbers.
-BUFFER_NUMBERS = 2**27
 # With this many numbers in an observation and discrete actions, as in a game on a screen, an
 # update is dear and a transition is cheap.
 LARGE_OBSERVATION = 128
@@ -78,7 +76,9 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     else:
         columns, parts["correction"] = ReparameterisedAction(head.noise_size), Pathwise(False)
 
-    buffer_size = _buffer_size(settings, pace, walk.layout.size)
+    buffer_size = buffer_size_for(
+        settings.buffer_size, pace.num_envs, walk.layout.size, pace.n_step
+    )
     rarest = np.full((1, 1), 1 / buffer_size)
     summary = Summary.build(walk, rarest, rarest)
     replay = Replay(
@@ -109,12 +109,3 @@ def _pace(settings: Settings, head: Head, inputs: int) -> Pace:
         batch_size=settings.batch_size or default.batch_size,
         n_step=settings.n_step or default.n_step,
     )
-
-
-def _buffer_size(settings: Settings, pace: Pace, inputs: int) -> int:
-    default = max(min(BUFFER_SIZE, BUFFER_NUMBERS // inputs), 2 * pace.num_envs * pace.n_step)
-    if (size := settings.buffer_size or default) < pace.num_envs:
-        raise InputError(
-            f"buffer_size is {size}, less than one round of {pace.num_envs} environments."
-        )
-    return size

@@ -1,0 +1,25 @@
+"""Parameters that Adam moves."""
+
+from typing import Any, NamedTuple
+
+import optax
+
+from jaxoffpac.algorithms.optimisers import scale_by_adam
+
+
+class Trained(NamedTuple):
+    params: Any
+    moments: optax.OptState
+
+    @classmethod
+    def start(cls, params: optax.Params, step: optax.ScalarOrSchedule) -> "Trained":
+        params = optax.tree.cast(params, float)
+        return cls(params, _adam(step).init(params))
+
+    def descended(self, gradient: optax.Updates, step: optax.ScalarOrSchedule) -> "Trained":
+        updates, moments = _adam(step).update(gradient, self.moments)
+        return Trained(optax.apply_updates(self.params, updates), moments)
+
+
+def _adam(step: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    return optax.chain(scale_by_adam(b2=0.999, eps=1e-8), optax.scale_by_learning_rate(step))

@@ -1,0 +1,187 @@
+"""Proximal policy optimisation."""
+
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxoffpac.algorithms.base import Algorithm, Info, count, number, static, step_or_schedule
+from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.sources import Source, or_default
+from jaxoffpac.algorithms.online.acting import Actors, episode_curves
+from jaxoffpac.backend.noise import Noise
+from jaxoffpac.backend.sampling import SHUFFLE_ROUNDS, shuffled, take
+from jaxoffpac.models.heads import restricted
+from jaxoffpac.models.networks import Architecture, Scaling, apply_rows, observation_model
+from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.environments.world import Position
+from jaxoffpac.problems.simulator import Move
+
+
+class State(NamedTuple):
+    policy: Trained
+    critic: Trained
+    positions: Position
+
+    @property
+    def params(self) -> optax.Params:
+        return self.policy.params
+
+
+class Decisions(NamedTuple):
+    observations: Array
+    allowed: Array | None
+    latents: Array
+    """The actions, before any squashing."""
+    log_probs: Array
+
+
+class PPO(Algorithm[Source, State]):
+    """Proximal policy optimisation (Schulman et al., 2017).
+
+    Each round rolls the policy out, and then ascends E[min(r A, clip(r, 1 - clip, 1 + clip) A)]
+    for some epochs. r is an action's probability over that when it was taken, and A is its
+    generalised advantage estimate, standardised within the minibatch.
+    """
+
+    default_steps: ClassVar[int] = 100_000
+
+    num_envs: int = count(8, high=2**16)
+    """How many copies of the environment each run steps."""
+    rollout_steps: int = count(64, high=2**16)
+    """The steps that each of those takes in a round."""
+    epochs: int = count(8, high=1_000)
+    """Passes over a round's transitions."""
+    batch_size: int = count(128, high=2**22)
+    """Transitions in an update. Each epoch leaves out a random remainder."""
+    actor_step: float = step_or_schedule(0.001)
+    """Adam's step size. From Python, also an optax schedule."""
+    critic_step: float = step_or_schedule(0.001)
+    trace_decay: float = number(0.95, high=1)
+    """lambda, in the advantage estimate."""
+    clip: float = number(0.2)
+    entropy_weight: float = number(0.01)
+    max_gradient_norm: float = number(0.5, low=1e-30)
+    """A longer gradient of either network is shortened to this."""
+    policy: Architecture | None = static(None)
+    """A Flax module. Default: `MLP((64, 64))`."""
+    critic: Architecture | None = static(None)
+    """The same for the state's value."""
+
+    def prepare(self, problem: Environment) -> Source:
+        self.check()
+        source = Source.build(self, problem, self.policy)
+        inputs = Scaling.identity(source.layout.size)
+        critic = observation_model(or_default(self.critic), inputs, 1, source.layout)
+        return source.replace(critic=critic)
+
+    def init(self, key: Array, source: Source) -> State:
+        policy_key, critic_key, world_key = jax.random.split(key, 3)
+        return State(
+            Trained.start(source.policy.model.init(policy_key), self.actor_step),
+            Trained.start(source.critic.init(critic_key), self.critic_step),
+            Actors(source.world, self.num_envs).init(world_key, None).positions,
+        )
+
+    def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
+        shuffling, acting = jnp.split(noise.words, [2 * SHUFFLE_ROUNDS * self.epochs])
+        state, decisions, moves = self._roll_out(state, acting, source)
+        advantages, targets = self._advantages(state.critic.params, decisions, moves, source)
+        rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (decisions, advantages, targets))
+
+        def update(state: State, places: Array) -> tuple[State, None]:
+            return self._update(state, *jax.tree.map(lambda x: take(x, places), rows), source), None
+
+        size = self.transitions_per_step(source)
+        batch_size = min(self.batch_size, size)
+        orders = jax.vmap(shuffled, (None, 0))(size, shuffling.reshape(self.epochs, -1, 2))
+        minibatches = orders[:, : size - size % batch_size].reshape(-1, batch_size)
+        return jax.lax.scan(update, state, minibatches)[0], episode_curves(moves)
+
+    def noise_size(self, source: Source) -> int:
+        acting = self.rollout_steps * Actors(source.world, self.num_envs).noise_size(None)
+        return 2 * SHUFFLE_ROUNDS * self.epochs + acting
+
+    def transitions_per_step(self, source: Source) -> int:
+        return self.num_envs * self.rollout_steps
+
+    def scratch_bytes(self, source: Source) -> int:
+        per_transition = 4 * (2 * source.layout.size + 256)
+        return super().scratch_bytes(source) + per_transition * self.transitions_per_step(source)
+
+    def memory_advice(self) -> str:
+        return "Use fewer num_envs or rollout_steps."
+
+    def _roll_out(
+        self, state: State, words: Array, source: Source
+    ) -> tuple[State, Decisions, Move]:
+        """Arrays are by step and environment. A move keeps only the observation that it reached."""
+        actors, head = Actors(source.world, self.num_envs), source.policy.head
+
+        def act(positions: Position, words: Array) -> tuple[Position, tuple[Decisions, Move]]:
+            choosing, moving, _ = actors.shared_out(words)
+            observations, allowed = source.world.observe(positions), positions.view.allowed
+            outputs = apply_rows(source.policy.model, state.params, observations)
+            outputs = restricted(outputs, allowed)
+            latents = head.sample_latent(outputs, choosing)
+            moves = actors.move(positions, head.action(latents), moving)
+            made = Decisions(observations, allowed, latents, head.latent_log_prob(outputs, latents))
+            seen = moves._replace(successor=source.world.observe(moves.successor), position=None)
+            return moves.position, (made, seen)
+
+        positions, found = jax.lax.scan(act, state.positions, words.reshape(self.rollout_steps, -1))
+        return state._replace(positions=positions), *found
+
+    def _advantages(
+        self, critic: optax.Params, decisions: Decisions, moves: Move, source: Source
+    ) -> tuple[Array, Array]:
+        """GAE (Schulman et al., 2016), and the critic's targets, in spreads of the return."""
+        level, spread = source.returns.moments(source.gamma)
+
+        def values(observations: Array) -> Array:
+            outputs = apply_rows(source.critic, critic, jax.lax.collapse(observations, 0, 2))
+            return outputs.reshape(moves.reward.shape)
+
+        here, discounts = values(decisions.observations), source.gamma * ~moves.terminated
+        rewards = (moves.reward - (1 - discounts) * level) / spread
+        errors = rewards + discounts * values(moves.successor) - here
+        decays = source.gamma * self.trace_decay * (1 - moves.ended)
+
+        def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            advantage = now[0] + now[1] * later
+            return advantage, advantage
+
+        _, advantages = jax.lax.scan(back, jnp.zeros_like(here[0]), (errors, decays), reverse=True)
+        return advantages, here + advantages
+
+    def _update(
+        self, state: State, made: Decisions, advantages: Array, targets: Array, source: Source
+    ) -> State:
+        head, centred = source.policy.head, advantages - advantages.mean()
+        advantages = centred * jax.lax.rsqrt(jnp.mean(centred**2) + 1e-16)
+
+        def policy_loss(w: optax.Params) -> Array:
+            outputs = apply_rows(source.policy.model, w, made.observations)
+            outputs = restricted(outputs, made.allowed)
+            ratios = jnp.exp(head.latent_log_prob(outputs, made.latents) - made.log_probs)
+            clipped = jnp.clip(ratios, 1 - self.clip, 1 + self.clip)
+            gains = jnp.minimum(ratios * advantages, clipped * advantages)
+            return -jnp.mean(gains + self.entropy_weight * head.entropy(outputs))
+
+        def critic_loss(params: optax.Params) -> Array:
+            values = apply_rows(source.critic, params, made.observations)[:, 0]
+            return optax.l2_loss(values, targets).mean()
+
+        def descended(trained: Trained, gradient: optax.Updates, step: float) -> Trained:
+            length = jnp.sqrt(optax.tree.norm(gradient, squared=True) + 1e-36)
+            share = jnp.minimum(self.max_gradient_norm / length, 1)
+            return trained.descended(optax.tree.scale(share, gradient), step)
+
+        policy, critic, positions = state
+        return State(
+            descended(policy, jax.grad(policy_loss)(policy.params), self.actor_step),
+            descended(critic, jax.grad(critic_loss)(critic.params), self.critic_step),
+            positions,
+        )

@@ -1,0 +1,96 @@
+"""Soft actor-critic."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxoffpac.algorithms.base import number, static, step_or_schedule
+from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.replaying import Replaying
+from jaxoffpac.algorithms.baselines.sources import Source, or_default
+from jaxoffpac.algorithms.baselines.twin_critics import Minibatch, twin_critics
+from jaxoffpac.models.heads import Gaussian, restricted
+from jaxoffpac.models.networks import Architecture, apply_rows
+from jaxoffpac.problems.environments import Environment
+
+
+class Learner(NamedTuple):
+    policy: Trained
+    q: Trained
+    target: optax.Params
+    log_temperature: Trained
+
+    @property
+    def params(self) -> optax.Params:
+        return self.policy.params
+
+
+class SAC(Replaying):
+    """Soft actor-critic with a learned temperature T (Haarnoja et al., 2018).
+
+    With V(s) = E[min(Q1, Q2)(s, a) - T log pi(a | s)], each Q regresses on r + gamma V(s') under
+    the target networks, the policy ascends V(s), and T moves the entropy towards its target.
+    Discrete actions are summed over (Christodoulou, 2019).
+    """
+
+    actor_step: float = step_or_schedule(0.001)
+    """Adam's step size for the policy and the temperature. From Python, also an optax schedule."""
+    critic_step: float = step_or_schedule(0.001)
+    entropy: float = number(0.5 / math.e, high=1)
+    """The target, as a share of a uniform policy's entropy or of each continuous action's range.
+    The default is the paper's: -1 for each continuous action."""
+    policy: Architecture | None = static(None)
+    """A Flax module. Default: `MLP((64, 64))`."""
+    q: Architecture | None = static(None)
+
+    def prepare(self, problem: Environment) -> Source:
+        self.check()
+        source = Source.build(self, problem, self.policy)
+        return source.replace(critic=twin_critics(or_default(self.q), problem.head, source.layout))
+
+    def begin(self, key: Array, source: Source) -> Learner:
+        policy_key, critic_key = jax.random.split(key)
+        policy = Trained.start(source.policy.model.init(policy_key), self.actor_step)
+        q = Trained.start(source.critic.init(critic_key), self.critic_step)
+        return Learner(policy, q, q.params, Trained.start(jnp.zeros(()), self.actor_step))
+
+    def words_per_transition(self, source: Source) -> int:
+        head = source.policy.head
+        return 2 * head.noise_size if isinstance(head, Gaussian) else 0
+
+    def explore(self, outputs: Array, words: Array, steps: Array, source: Source) -> Array:
+        return source.policy.head.sample(outputs, words)
+
+    def update(self, learner: Learner, batch: Minibatch, words: Array, source: Source) -> Learner:
+        policy, q, target, log_temperature = learner
+        head, (now, later) = source.policy.head, jnp.split(words, 2, 1)
+
+        def soft_value(w: optax.Params, critic: optax.Params, *rows: Array) -> tuple[Array, Array]:
+            """V in each row, and by how much the entropy is above its target."""
+            observations, allowed, words = rows
+            outputs = restricted(apply_rows(source.policy.model, w, observations), allowed)
+            choices, entropy = head.reparameterised(outputs, words)
+            value = source.critic.lower(critic, observations, choices)
+            excess = entropy - head.entropy_target(outputs, self.entropy)[0]
+            return value + jnp.exp(log_temperature.params) * entropy, excess.mean()
+
+        def policy_loss(w: optax.Params) -> tuple[Array, Array]:
+            values, excess = soft_value(w, q.params, batch.observations, batch.allowed, now)
+            return -values.mean(), excess
+
+        ahead, _ = soft_value(policy.params, target, batch.successors, batch.next_allowed, later)
+        error = jax.grad(source.critic.loss)(
+            q.params, batch, batch.rewards + batch.discounts * ahead
+        )
+        gradient, excess = jax.grad(policy_loss, has_aux=True)(policy.params)
+        q = q.descended(error, self.critic_step)
+        return Learner(
+            policy.descended(gradient, self.actor_step),
+            q,
+            optax.incremental_update(q.params, target, self.target_step),
+            log_temperature.descended(jnp.exp(log_temperature.params) * excess, self.actor_step),
+        )
