@@ -52,6 +52,11 @@ def sweeps():
     jo.train(algorithm, algorithm.prepare(MDP), 0, 2)
     sweep(jo.DROffPAC(policy=nnx_layer(), q=jo.Structured(cases.SMALL)), environment)
     sweep(jo.DROffPAC(estimator="I", solver="gtd"), environment)
+    sweep(jo.SAC(), environment.replace(actions=(-1, 1)))
+    sweep(jo.DQN(), environment)
+    sweep(jo.PPO(), environment)
+    for continuous in False, True:
+        sweep(jo.TD3BC(), cases.experience(continuous=continuous))
     scheduled = jo.TwoTimescale(actor_step=optax.constant_schedule(1.0))
     with tempfile.TemporaryDirectory() as folder:
         sweep(
