@@ -162,6 +162,8 @@ class Log:
     unit_codes: np.ndarray | None = None
     """(N,): who or what each row's episode belongs to."""
     one_step: bool = False
+    horizon: int | None = None
+    """The step at which the user had every episode terminate."""
     source: Source | None = None
     divided_into: UnitKind | None = None
     """In a part of a log, the whole one's `unit_kind`."""
@@ -248,7 +250,8 @@ class Log:
         if self.divided_into or self.unit_codes is not None:
             return self.divided_into or "units"
         long = self.num_episodes == 1 or len(self) >= MIN_BLOCKED_LENGTH * self.num_episodes
-        return "blocks" if long and self.num_episodes < MIN_EPISODES else "episodes"
+        is_blocked = long and self.num_episodes < MIN_EPISODES and not self.horizon
+        return "blocks" if is_blocked else "episodes"
 
     @functools.cached_property
     def units(self) -> np.ndarray:

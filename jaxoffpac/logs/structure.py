@@ -159,8 +159,8 @@ class Decisions:
 
 def find_horizon(log: Log) -> int | None:
     """The length at which episodes terminate by design. A truncated episode never makes one."""
-    if log.schema.stages:
-        return len(log.schema.stages)
+    if log.horizon or log.schema.stages:
+        return log.horizon or len(log.schema.stages)
     if log.terminated.all():
         return 1
     if log.fixed_starts is not None or log.unit_kind == "blocks":
@@ -182,9 +182,9 @@ def find_horizon(log: Log) -> int | None:
 
 
 def discount_for(log: Log, gamma: float | None) -> float:
-    """The checked discount. A one-step log needs none."""
+    """The checked discount. It is 1 by default for one step, stages or a given horizon."""
     one_step = "If each row is a decision of its own, add --one-step (one_step=True in read_log)."
-    if gamma is None and not (log.terminated.all() or log.schema.stages):
+    if gamma is None and not (log.terminated.all() or log.schema.stages or log.horizon):
         raise InputError(f"Give the discount with --gamma, from 0 to 1. {one_step}")
     gamma = 1.0 if gamma is None else checks.discount(gamma)
     if gamma == 1 and not log.terminated.any():

@@ -39,11 +39,13 @@ class Smooth:
     def parts(self, inputs: Inputs, places: np.ndarray) -> list[np.ndarray]:
         x = inputs.table[places].astype(float)
         clocks = np.column_stack([np.ones(len(x)), inputs.clocks[places]])
+        # What a curved effect adds at each step adds up over the steps that are left.
+        left = clocks[:, 1:2] if inputs.clocks.size else 1.0
         return [
             clocks,
             *(clock[:, None] * x for clock in clocks.T),
-            x[:, self.pairs[0]] * x[:, self.pairs[1]],
-            np.exp(_closeness(x, self.centres, self.width)),
+            left * x[:, self.pairs[0]] * x[:, self.pairs[1]],
+            left * np.exp(_closeness(x, self.centres, self.width)),
         ]
 
 

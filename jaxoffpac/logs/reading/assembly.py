@@ -11,7 +11,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
 from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
 from jaxoffpac.logs.reading.allowed import restricted
-from jaxoffpac.logs.reading.episodes import Episodes, find_episodes
+from jaxoffpac.logs.reading.episodes import Episodes, find_episodes, within_horizon
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_PAIRS
 from jaxoffpac.logs.reading.masks import NoActionError
@@ -40,6 +40,7 @@ def read_log(source: object, **layout: Any) -> Log:
     if wanted.stages:
         return _trial(table, wanted, [*table.notes, *notes])
     roles, episodes = _divide(table, find_roles(table, wanted))
+    episodes = within_horizon(episodes, roles)
     log = _assemble(table, roles, episodes, [*table.notes, *notes, *episodes.assumptions])
     return restricted(log, table, wanted)
 
@@ -153,6 +154,7 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
         propensities=decisions.numbers(roles.propensity)[kept] if roles.propensity else None,
         unit_codes=None if episodes.units is None else episodes.units[usable],
         one_step=roles.one_step,
+        horizon=roles.horizon and int(roles.horizon),
         source=source,
         sampling_weights=None if weights is None else normalised_weights(weights[kept], numbers),
         missing=marks(missing[kept]),

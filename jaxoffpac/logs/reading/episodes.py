@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxoffpac.errors import InputError
 from jaxoffpac.logs.labels import MISSING_WORDS
 from jaxoffpac.logs.log import renumbered
 from jaxoffpac.logs.reading.roles import Roles, restarts
@@ -68,6 +69,7 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
 
     unbroken = bool(numbers[-1] == 0 and not flagged.any() and roles.last_row != "terminated")
     presumed = np.zeros(table.rows, bool)
+    before_horizon = _steps(numbers) - closing + 1 < roles.horizon if roles.horizon else True
     if unbroken:
         endings = (
             "No episode ends in this log, so it was taken as one trajectory that never terminates. "
@@ -75,7 +77,7 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
             "episodes, give it with --episode."
         )
         assumptions.append(endings)
-    elif (unflagged := last & ~flagged).any():
+    elif (unflagged := last & ~flagged & before_horizon).any():
         ending = roles.last_row or ("truncated" if roles.terminated or roles.done else "terminated")
         other = "truncated" if ending == "terminated" else "terminated"
         terminated |= unflagged & (ending == "terminated")
@@ -101,6 +103,40 @@ def find_episodes(table: Table, roles: Roles) -> Episodes:
     times, units = (None if values is None else values[rows] for values in (times, units))
     marks = numbers[kept], last[kept], terminated[kept], truncated[kept], closing[kept]
     return Episodes(rows, *marks, times, units, unbroken, assumptions, presumed[kept], endings)
+
+
+def within_horizon(episodes: Episodes, roles: Roles) -> Episodes:
+    """The first `roles.horizon` decisions of each episode, the last of which terminates it."""
+    if (horizon := roles.horizon) is None:
+        return episodes
+    if episodes.unbroken or roles.starts is not None or roles.start_states:
+        raise InputError(
+            "--horizon counts from the first row of each episode. Name the episodes with "
+            "--episode, and give no start states."
+        )
+    steps = _steps(episodes.numbers)
+    if (longest := steps[~episodes.closing].max() + 1) < horizon:
+        raise InputError(
+            f"horizon is {horizon:,}, but no episode has more decisions than {longest:,}."
+        )
+    final, kept = (steps == horizon - 1) & ~episodes.closing, steps < horizon
+    note = (
+        f"Returns are of the first {horizon:,} decisions of each episode, so {np.sum(~kept):,} "
+        "later rows were not used."
+    )
+    ended = episodes._replace(
+        last=episodes.last | final,
+        terminated=episodes.terminated | final,
+        truncated=episodes.truncated & ~final,
+        assumptions=[*episodes.assumptions, note],
+        endings=f"{note} {episodes.endings}".rstrip(),
+    )
+    return Episodes(*(each[kept] if isinstance(each, np.ndarray) else each for each in ended))  # pyright: ignore
+
+
+def _steps(numbers: np.ndarray) -> np.ndarray:
+    """Each row's place in its episode, from 0."""
+    return np.arange(len(numbers)) - np.searchsorted(numbers, numbers)
 
 
 def _groups(table: Table, columns: list[str]) -> np.ndarray:

@@ -116,6 +116,8 @@ class Layout(Form):
     """Columns that have no role, whatever their names suggest."""
     last_row: Literal["terminated", "truncated"] | None = None
     """How an episode ends where no flag says: terminated, unless there is a column for that."""
+    horizon: int | None = None
+    """Count only the first so many decisions of each episode, as for a risk by a fixed time."""
     continuous_actions: bool = False
     """Read the action columns as numbers, not labels."""
     fill_reward: float | None = None
@@ -146,6 +148,12 @@ class Layout(Form):
             raise InputError("Give only one of --missing-reward and --fill-reward.")
         if self.minimise not in (True, False):
             raise InputError(f"minimise is '{self.minimise}'; expected True or False.")
+        if self.horizon is not None and (
+            np.array(self.horizon).dtype.kind not in "iu"
+            or np.ndim(self.horizon)
+            or self.horizon < 1
+        ):
+            raise InputError(f"horizon is '{self.horizon}'; expected a whole number, 1 or more.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name == "stages":

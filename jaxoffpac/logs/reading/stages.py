@@ -29,6 +29,7 @@ NO_DECISION = "none"
 OF_LONG_TABLES = (
     *("state", "action", "time", "one_step", "next_state", "next_features", "terminated"),
     *("truncated", "last_row", "continuous_actions", "start_states", "starts", "propensity"),
+    "horizon",
 )
 
 

@@ -81,6 +81,8 @@ def _drift(decisions: Decisions, column: Column, measure: np.ndarray) -> Drift:
     shares, ends = visits / visits.sum(), np.flatnonzero(rows)[[0, -1]]
     # A band that ties have filled is no tail.
     is_tail = np.bincount(here, measure > 0, count)[ends] <= 2 * OUTERMOST_ROWS
+    # Nor can the policy drift on within a band that no step stays in, as at the horizon.
+    is_tail &= chain[ends, ends] > 0
     vouched = np.maximum(MOST_RATIO * rows[ends] / rows.sum(), LEAST_VOUCHED)
     beyond = np.sum(is_tail * np.maximum(shares[ends] - vouched, 0))
     return Drift(column, shares[here] * measure / np.maximum(rows[here], 1e-300), float(beyond))

@@ -60,8 +60,14 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
     rng, columns = np.random.default_rng(0), named_columns(log.schema, decisions.places)
     drawn = _drawn(choices, rng)
     columns += [Column("the step", 1.0 + decisions.steps)] * ((decisions.horizon or 0) > 1)
+    before = last_actions(decisions)
     questions = [*_questions(columns)]
     named = len(questions)
+    # The log may never leave an action once it is taken, whatever the named columns say.
+    abandoned = np.where(before == drawn, -1, before)
+    questions += [
+        Question(Column("", abandoned), code) for code in np.unique(abandoned)[1:][:MOST_INDICATORS]
+    ]
     questions += _questions([Column("action", drawn, log.schema.actions)], MOST_INDICATORS)
     size = min(len(log), MOST_ROWS, MOST_SEARCHED_CELLS // len(questions))
     rows = rng.choice(len(log), size, replace=False)
@@ -103,8 +109,20 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
         tree.tree_, tree.decision_path(answers(places[:1])).indices, questions, named
     )
     where = "; ".join(each.text(places) for each in conditions)
+    if np.ptp(left := abandoned[places]) == 0 and left[0] >= 0:
+        stops = f"it stops the action '{log.schema.actions.name(left[0])}'"
+        where = "; ".join(filter(None, [where, stops]))
     where = where if further > 0 else coverage.region
     return coverage._replace(uncovered=min(coverage.uncovered + further, 1), region=where)
+
+
+def last_actions(decisions: Decisions) -> np.ndarray:
+    """(P,): the logged action that led to each place, or -1. A trial's states hold their own."""
+    log, before = decisions.log, np.full(len(decisions.steps), -1)
+    if not log.schema.stages:
+        moves = decisions.ahead != np.arange(len(log))
+        before[decisions.ahead[moves]] = log.actions[moves]
+    return before
 
 
 def _drawn(choices: Choices, rng: np.random.Generator) -> np.ndarray:

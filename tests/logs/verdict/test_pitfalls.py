@@ -94,6 +94,50 @@ def test_states_that_the_policy_cannot_reach_need_no_coverage():
         assert holds(report.value, 8)
 
 
+def test_stopping_a_treatment_that_the_log_never_stops_is_uncovered():
+    """No column says whether the treatment has begun."""
+    rng = np.random.default_rng(0)
+    action, x = 1 * ((rng.random((500, 8)) < 0.12).cumsum(1) > 0), rng.normal(size=(500, 8))
+    log = jo.read_log(long_table(action=action, x=x, reward=1 - action + x), features="x")
+    report = jo.evaluate(log, lambda rows: 1 * (rows.x > 0), gamma=1)
+    assert "it stops the action '1'" in " ".join(report.warnings)
+    # The policy stops at a quarter of the seven later steps.
+    assert report.diagnostics["uncovered_share"] == pytest.approx(7 / 32, abs=0.07)
+    assert jo.evaluate(log, always=0, gamma=1).trusted
+
+
+def test_a_count_that_peaks_at_the_horizon_is_covered():
+    """A randomised trial of four years with leavers, and one outcome at the end."""
+    rng = np.random.default_rng(0)
+    x, action = rng.normal(size=(2_000, 1)), rng.integers(2, size=(2_000, 4))
+    year = np.arange(4)
+    left = (rng.random((2_000, 4)) < 0.15 + 0.1 * (x < 0)) & (year < 3)
+    score = 600 + 20 * x + 6.5 * action.sum(1, keepdims=True) + rng.normal(0, 10, (2_000, 1))
+    columns = {"year": year, "x": x, "count": action.cumsum(1) - action}
+    rows = long_table(action=action, reward=score * (year == 3), dropout=left, **columns)
+    rows = rows[(left.cumsum(1) == left).ravel()]
+    log = jo.read_log(rows, features=list(columns), truncated="dropout")
+    report = jo.evaluate(log, always=1, gamma=1)
+    assert report.trusted
+    assert holds(report.value, 626)
+
+
+def test_a_horizon_gives_the_kaplan_meier_risk():
+    rng = np.random.default_rng(0)
+    died, left = rng.random((2, 3_000, 9)) < np.array([0.05, 0.1])[:, None, None]
+    rows = long_table(action=rng.integers(2, size=died.shape), state=0, died=died, left=left)
+    rows = rows[((died | left).cumsum(1) == (died | left)).ravel()]
+    layout = {"reward": "died", "terminated": "died", "truncated": "left", "minimise": True}
+    report = jo.evaluate(jo.read_log(rows, horizon=5, **layout), always=1)
+    hazards = rows[rows.action == 1].groupby(rows.groupby("episode").cumcount()).died.mean()
+    assert report.value.estimate == pytest.approx(1 - np.prod(1 - hazards[:5]), abs=0.005)
+    assert holds(report.logged, 1 - 0.95**5)
+    assert "first 5 decisions" in report.to_dict()["premises"]["Endings"]
+    for horizon, message in (10, "no episode has more decisions than 9"), (2.5, "whole number"):
+        with pytest.raises(jo.InputError, match=message):
+            jo.read_log(rows, horizon=horizon, **layout)
+
+
 def test_an_action_that_costs_in_every_later_step():
     rng = np.random.default_rng(0)
     action, x = rng.integers(2, size=(800, 6)), rng.normal(size=(800, 1))
