@@ -20,7 +20,7 @@ from logs_families import COLUMNS, Customers
 from tqdm import trange
 
 import jaxoffpac as jo
-from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.data.log import Log
 
 FRESH, WIDTH_LOGS = 10_000, 10
 

@@ -25,7 +25,7 @@ def chances(policy: Any, observations: np.ndarray) -> np.ndarray:
 
 def improved(log: Any, gamma: float, seed: int) -> tuple[Any, dict[str, Any]]:
     """The policy, and what the report says. The times include compilation."""
-    training = importlib.import_module("jaxoffpac.logs.improve")
+    training = importlib.import_module("jaxoffpac.logs.api.improve")
     found, train = {}, training._learn
 
     def timed(*arguments: Any) -> Any:

@@ -10,10 +10,10 @@ import pandas as pd
 from common import true_return
 
 import jaxoffpac as jo
-from jaxoffpac.logs.improve import _learn
-from jaxoffpac.logs.log import Log
-from jaxoffpac.logs.structure import find_horizon
-from jaxoffpac.logs.training.settings import Training
+from jaxoffpac.logs.api.improve import _learn
+from jaxoffpac.logs.data.decisions import find_horizon
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.learning.settings import Training
 from jaxoffpac.problems.external import icu_sepsis_arrays
 
 TEST_SEED = 10_000

@@ -15,7 +15,7 @@ from common import save
 from scipy import ndimage
 
 import jaxoffpac as jo
-from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.data.log import Log
 
 Chances = Callable[[np.ndarray], np.ndarray]
 MOVES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])

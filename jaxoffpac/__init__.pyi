@@ -11,10 +11,10 @@ from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.backend.noise import draw_noise
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.collecting import collect
-from jaxoffpac.logs.compare import compare
-from jaxoffpac.logs.evaluate import evaluate
-from jaxoffpac.logs.improve import improve
+from jaxoffpac.logs.api.collect import collect
+from jaxoffpac.logs.api.compare import compare
+from jaxoffpac.logs.api.evaluate import evaluate
+from jaxoffpac.logs.api.improve import improve
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.models.bases import RandomFourier, TileCoding

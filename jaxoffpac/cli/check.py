@@ -4,9 +4,9 @@ from pathlib import Path
 
 import tyro
 
+from jaxoffpac.logs.data.summary import describe, summarise
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.logs.reading.layout import Layout
-from jaxoffpac.logs.summary import describe, summarise
 
 
 def run(log: tyro.conf.Positional[Path], layout: Layout) -> None:

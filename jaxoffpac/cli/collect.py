@@ -4,8 +4,8 @@ from pathlib import Path
 
 import tyro
 
-from jaxoffpac.logs.collecting import collect
-from jaxoffpac.logs.table_files import check_table_path, write_table
+from jaxoffpac.logs.api.collect import collect
+from jaxoffpac.logs.reading.table_writer import check_table_path, write_table
 
 
 def run(

@@ -8,9 +8,9 @@ import tyro
 
 from jaxoffpac.cli.evaluate import policy_at
 from jaxoffpac.cli.reporting import destination, publish
-from jaxoffpac.logs.compare import check_names, compare
-from jaxoffpac.logs.learners.choice import Name
-from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.api.compare import check_names, compare
+from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
+from jaxoffpac.logs.nuisance.selection import Name
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.logs.reading.layout import Layout
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import tyro
 
 from jaxoffpac.cli.reporting import destination, publish
-from jaxoffpac.logs.evaluate import evaluate
-from jaxoffpac.logs.learners.choice import Name
-from jaxoffpac.logs.learners.empirical import CRITIC_STEPS
+from jaxoffpac.logs.api.evaluate import evaluate
+from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
+from jaxoffpac.logs.nuisance.selection import Name
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.table import Table

@@ -11,11 +11,11 @@ import tyro
 from jaxoffpac.cli.compare import Several
 from jaxoffpac.cli.reporting import destination, publish
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.improve import improve
-from jaxoffpac.logs.learners.choice import Name
+from jaxoffpac.logs.api.improve import improve
+from jaxoffpac.logs.learning.settings import Training
+from jaxoffpac.logs.nuisance.selection import Name
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.logs.reading.layout import Layout
-from jaxoffpac.logs.training.settings import Training
 
 
 def run(

@@ -7,7 +7,7 @@ import tyro
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.reading.layout import Form
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.table_files import check_table_path, write_table
+from jaxoffpac.logs.reading.table_writer import check_table_path, write_table
 
 
 def run(

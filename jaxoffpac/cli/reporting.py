@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jaxoffpac.logs.verdict.comparison import Comparison
-from jaxoffpac.logs.verdict.report import Report
+from jaxoffpac.logs.report.comparison import Comparison
+from jaxoffpac.logs.report.report import Report
 from jaxoffpac.storage import folders
 
 REPORT_FILES = "report.json", "report.html"

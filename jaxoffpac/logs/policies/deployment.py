@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from jaxoffpac import checks, spreadsheets
-from jaxoffpac.logs import codings, labels, moments
+from jaxoffpac.logs.data import dates, encoder, labels
 from jaxoffpac.logs.policies.portable import arithmetic, standalone, trees
 
 OWN_IMPORT = re.compile(r"^from jaxoffpac\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
@@ -83,7 +83,7 @@ def method(details: Mapping) -> list[str]:
 
 def script() -> str:
     """`predict.py`: the package's own modules, one after another. It holds no user's text."""
-    pieces = spreadsheets, labels, moments, checks.is_many, codings, arithmetic, trees, standalone
+    pieces = spreadsheets, labels, dates, checks.is_many, encoder, arithmetic, trees, standalone
     parts = [*map(inspect.getsource, pieces)]
     usage, _, parts[-1] = parts[-1].partition('"""\n')
     return OWN_IMPORT.sub("", "\n\n".join([f'{usage}"""\n\nfrom typing import TypeGuard', *parts]))

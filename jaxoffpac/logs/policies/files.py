@@ -8,15 +8,15 @@ import numpy as np
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.data.log import Schema
+from jaxoffpac.logs.data.restriction import Restriction
 from jaxoffpac.logs.policies import deployment
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.policy import Architecture, Policy, TablePolicy
 from jaxoffpac.logs.policies.portable.arithmetic import of_stage
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
-from jaxoffpac.logs.restriction import Restriction
-from jaxoffpac.logs.table_files import write_table
+from jaxoffpac.logs.reading.table_writer import write_table
 from jaxoffpac.storage import folders, manifests, npz
 
 FOLDER = "policy"

@@ -12,15 +12,15 @@ from numpy.typing import ArrayLike
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.encoding import named_columns
-from jaxoffpac.logs.labels import Labels, folded
-from jaxoffpac.logs.learners.protocol import Choices
-from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.data.columns import named_columns
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.labels import Labels, folded
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.policies.frames import Shown, row_of, shown_rows, with_donors
 from jaxoffpac.logs.policies.policy import ROUNDING
-from jaxoffpac.logs.policies.shown import Shown, row_of, shown_rows, with_donors
-from jaxoffpac.logs.reading.answers import answer_for, column_named
 from jaxoffpac.logs.reading.stages import NO_DECISION
-from jaxoffpac.logs.structure import Decisions
+from jaxoffpac.logs.reading.user_functions import answer_for, column_named
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,8 +10,8 @@ from flax import traverse_util
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
-from jaxoffpac.logs.log import Schema, States
+from jaxoffpac.logs.data.encoder import UNSEEN, Coding, encoded
+from jaxoffpac.logs.data.log import Schema, States
 from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
 from jaxoffpac.logs.policies.portable.arithmetic import softmax, squashed, through_layers
 from jaxoffpac.logs.reading import columns

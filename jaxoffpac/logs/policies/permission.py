@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.learners.protocol import Choices
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.policies.frames import row_of
 from jaxoffpac.logs.policies.policy import ROUNDING
-from jaxoffpac.logs.policies.shown import row_of
 from jaxoffpac.logs.reading.stages import NO_DECISION
-from jaxoffpac.logs.structure import Decisions
 
 
 def permitted(choices: Choices, decisions: Decisions) -> Choices:

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import Labels
-from jaxoffpac.logs.log import Schema, States, Storage
+from jaxoffpac.logs.data.labels import Labels
+from jaxoffpac.logs.data.log import Schema, States, Storage
+from jaxoffpac.logs.data.restriction import Restriction
 from jaxoffpac.logs.policies.portable.arithmetic import chosen, within
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.layout import Tabular
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_PAIRS, MAX_STATES
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.restriction import Restriction
 
 if TYPE_CHECKING:
     import pandas as pd

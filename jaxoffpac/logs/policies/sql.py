@@ -12,9 +12,9 @@ from datetime import datetime
 
 import numpy as np
 
-from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, MOMENT, WHOLE, Labels, narrowed
-from jaxoffpac.logs.log import Schema, Storage
-from jaxoffpac.logs.moments import TIME_OF_DAY, iso_text
+from jaxoffpac.logs.data.dates import TIME_OF_DAY, iso_text
+from jaxoffpac.logs.data.labels import GAP_WORDS, MISSING_WORDS, MOMENT, WHOLE, Labels, narrowed
+from jaxoffpac.logs.data.log import Schema, Storage
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 from jaxoffpac.logs.policies.wording import numeral
 from jaxoffpac.spreadsheets import NUMBER

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import MISSING_WORDS
-from jaxoffpac.logs.log import States
+from jaxoffpac.logs.data.labels import MISSING_WORDS
+from jaxoffpac.logs.data.log import States
 from jaxoffpac.logs.policies.policy import Architecture, Observations, Policy
 from jaxoffpac.logs.policies.portable.arithmetic import due_stages
 from jaxoffpac.logs.policies.sql import next_decision

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from jaxoffpac.logs.codings import UNSEEN
-from jaxoffpac.logs.log import Schema, States, Storage
+from jaxoffpac.logs.data.encoder import UNSEEN
+from jaxoffpac.logs.data.log import Schema, States, Storage
 from jaxoffpac.logs.policies.policy import Architecture, Policy
 from jaxoffpac.logs.policies.portable.trees import Tree, tree_from_json
 from jaxoffpac.logs.policies.sql import case_expression

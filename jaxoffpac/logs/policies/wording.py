@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from jaxoffpac.logs.log import Schema
-from jaxoffpac.logs.moments import readable
+from jaxoffpac.logs.data.dates import readable
+from jaxoffpac.logs.data.log import Schema
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
 
 INDENT = "    "

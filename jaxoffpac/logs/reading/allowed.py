@@ -1,7 +1,7 @@
 """The user's `allowed`, a table or a function, as a log's action masks and its `Restriction`."""
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.log import Log
+from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.reading.allowed_functions import by_function
 from jaxoffpac.logs.reading.allowed_tables import by_table
 from jaxoffpac.logs.reading.layout import Layout

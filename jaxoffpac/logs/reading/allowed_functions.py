@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.encoding import rule_columns, schema_of
-from jaxoffpac.logs.log import Log, Schema
+from jaxoffpac.logs.data.columns import rule_columns, schema_of
+from jaxoffpac.logs.data.log import Log, Schema
+from jaxoffpac.logs.data.restriction import BARRED, Restriction
 from jaxoffpac.logs.reading import probing
-from jaxoffpac.logs.reading.answers import answer_for, column_named
 from jaxoffpac.logs.reading.masks import (
     NoActionError,
     masked,
@@ -22,7 +22,7 @@ from jaxoffpac.logs.reading.masks import (
 )
 from jaxoffpac.logs.reading.stages import NO_DECISION, rows_at_stage
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.restriction import BARRED, Restriction
+from jaxoffpac.logs.reading.user_functions import answer_for, column_named
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs import branches
-from jaxoffpac.logs.encoding import recoded, rule_columns, schema_of
-from jaxoffpac.logs.labels import Labels
-from jaxoffpac.logs.log import Log, Schema
+from jaxoffpac.logs.data import tree_edits
+from jaxoffpac.logs.data.columns import recoded, rule_columns, schema_of
+from jaxoffpac.logs.data.labels import Labels
+from jaxoffpac.logs.data.log import Log, Schema
+from jaxoffpac.logs.data.restriction import ALLOWED, BARRED, Restriction
 from jaxoffpac.logs.policies.portable.trees import Tree
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.features import read_features
 from jaxoffpac.logs.reading.masks import masked, named_in, unnamed_in, unrestricted, with_columns
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.restriction import ALLOWED, BARRED, Restriction
 
 
 def by_table(log: Log, source: Table, table: Table) -> Log:
@@ -80,4 +80,4 @@ def _listing(rows: Iterable[tuple], column: int = 0) -> Tree:
             return BARRED
         rests[row[column]].append(row)
     ordered = sorted(rests, key=lambda value: (value is None, value))
-    return branches.among(column, {v: _listing(rests[v], column + 1) for v in ordered}, ALLOWED)
+    return tree_edits.among(column, {v: _listing(rests[v], column + 1) for v in ordered}, ALLOWED)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.log import Log, Schema, States, marks, normalised_weights, renumbered
-from jaxoffpac.logs.reading import columns, datasets, doubts, oddities, outcomes
+from jaxoffpac.logs.data.log import Log, Schema, States, marks, normalised_weights, renumbered
+from jaxoffpac.logs.reading import cell_checks, columns, datasets, layout_checks, outcomes
 from jaxoffpac.logs.reading.allowed import restricted
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes, within_horizon
 from jaxoffpac.logs.reading.layout import Layout
@@ -95,7 +95,7 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
         (table, roles.features, logged.now.features),
     ):
         if values is not None:
-            oddities.refuse_absurd(part, names, values)
+            cell_checks.refuse_absurd(part, names, values)
 
     ahead, has_next, in_next_row, warnings = _next_states(table, roles, episodes, logged)
     censored = decided & ~episodes.terminated & ~has_next
@@ -111,15 +111,19 @@ def _assemble(source: Table, roles: Roles, episodes: Episodes, assumptions: list
     if not (usable & ~censored).any():
         raise InputError(f"No row of {table.name} has a next state or ends its episode.")
     if roles.next_features and ahead.features is not None:
-        oddities.refuse_absurd(table, roles.next_features, ahead.features)
+        cell_checks.refuse_absurd(table, roles.next_features, ahead.features)
     warnings += _label_warnings(table, decisions, roles, schema)
-    warnings += doubts.unused_columns(table, roles, episodes)
-    warnings += doubts.unused_weights(table, roles.weight, [*roles.used(), *roles.ignore])
-    warnings += doubts.unmarked_leavers(table, roles, episodes, rewards)
-    warnings += doubts.repeated_outcomes(decisions, roles, numbers[decided], rewards, missing)
+    warnings += layout_checks.unused_columns(table, roles, episodes)
+    warnings += layout_checks.unused_weights(table, roles.weight, [*roles.used(), *roles.ignore])
+    warnings += layout_checks.unmarked_leavers(table, roles, episodes, rewards)
+    warnings += layout_checks.repeated_outcomes(
+        decisions, roles, numbers[decided], rewards, missing
+    )
     if decided.all():
-        warnings += doubts.repeated_ends(table, roles, episodes, rewards, logged.now.features)
-    assumptions += oddities.empty_states(table, roles)
+        warnings += layout_checks.repeated_ends(
+            table, roles, episodes, rewards, logged.now.features
+        )
+    assumptions += cell_checks.empty_states(table, roles)
 
     states, kept = logged.now[usable], usable[decided]
     starts = _starts(roles, schema, states if episodes.unbroken else None, assumptions)
@@ -228,8 +232,8 @@ def _check_order(table: Table, roles: Roles, breaks: np.ndarray) -> list[str]:
 
 def _label_warnings(table: Table, decisions: Table, roles: Roles, schema: Schema) -> Iterator[str]:
     groups = [name for name in (roles.unit, roles.episode) if name]
-    yield from oddities.missing_labels(table, roles, [*groups, *roles.state])
+    yield from cell_checks.missing_labels(table, roles, [*groups, *roles.state])
     if not roles.continuous_actions:
-        yield from oddities.missing_labels(decisions, roles, roles.action)
+        yield from cell_checks.missing_labels(decisions, roles, roles.action)
     for labels in schema.states, schema.actions, *schema.categories:
-        yield from oddities.similar_labels(labels)
+        yield from cell_checks.similar_labels(labels)

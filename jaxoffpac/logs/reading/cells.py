@@ -183,7 +183,7 @@ class Typed:
         return [pc.list_element(self.array, place) for place in range(size)]
 
 
-class Column(NamedTuple):
+class RawColumn(NamedTuple):
     name: str
     cells: Cells
     stored: Callable[[], pd.Series] | None = None
@@ -196,7 +196,7 @@ class Column(NamedTuple):
 class Sheet(NamedTuple):
     """What a source holds."""
 
-    columns: list[Column]
+    columns: list[RawColumn]
     notes: tuple[str, ...] = ()
     """What the user should know of how it was read."""
     advice: str = ""

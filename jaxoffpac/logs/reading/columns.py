@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import GAP_WORDS, Label, Labels, combined
-from jaxoffpac.logs.log import Schema, States
+from jaxoffpac.logs.data.labels import GAP_WORDS, Label, Labels, combined
+from jaxoffpac.logs.data.log import Schema, States
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_STATES

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxoffpac.logs.reading import limits
-from jaxoffpac.logs.reading.cells import TEXT, Cells, Column, Sheet, Typed, Written
+from jaxoffpac.logs.reading.cells import TEXT, Cells, RawColumn, Sheet, Typed, Written
 
 # Arrow would read a mixture, such as 0.5 and True or a date and a time, as one type.
 UNMIXED = ("string", "boolean", "integer", "floating", "mixed-integer-float")
@@ -32,7 +32,7 @@ def from_arrow(table: pa.Table) -> Sheet:
     table.validate(full=True)  # A damaged file may hold text that is not UTF-8.
     return _with_vectors_spread(
         [
-            Column(name, _from_array(array), array.to_pandas, pa.types.is_dictionary(array.type))
+            RawColumn(name, _from_array(array), array.to_pandas, pa.types.is_dictionary(array.type))
             for name, array in zip(table.column_names, table.columns, strict=True)
         ]
     )
@@ -56,12 +56,12 @@ def from_objects(series: pd.Series) -> Cells:
     return Written.of_objects(np.where(series.isna(), np.array(None), series.astype(object)))
 
 
-def _from_series(name: str, series: pd.Series) -> Column:
+def _from_series(name: str, series: pd.Series) -> RawColumn:
     if series.dtype.name != "category":
-        return Column(name, from_objects(series), series.copy)
+        return RawColumn(name, from_objects(series), series.copy)
     categories = from_objects(pd.Series([*series.cat.categories, None], dtype=object))
     codes = series.cat.codes.to_numpy(np.int32) % len(categories)
-    return Column(name, categories.take(codes), series.copy, categorical=True)
+    return RawColumn(name, categories.take(codes), series.copy, categorical=True)
 
 
 def _from_array(array: pa.ChunkedArray) -> Cells:
@@ -79,11 +79,11 @@ def _is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def _with_vectors_spread(columns: list[Column]) -> Sheet:
+def _with_vectors_spread(columns: list[RawColumn]) -> Sheet:
     """A column `x` of equally long lists also gives `x_0`, `x_1`, ..."""
     names = {column.name for column in columns}
     entries = [
-        Column(f"{name}_{place}", _from_array(entry), entry.to_pandas, vector=name)
+        RawColumn(f"{name}_{place}", _from_array(entry), entry.to_pandas, vector=name)
         for name, cells, *_ in columns
         if f"{name}_0" not in names
         for place, entry in enumerate(cells.entries())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.reading.cells import Column, Sheet
+from jaxoffpac.logs.reading.cells import RawColumn, Sheet
 
 HEAD_ROWS = 60
 NUMERAL = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
@@ -34,7 +34,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
     return next((at for at, is_title in enumerate(titles) if not is_title), 0)
 
 
-def trimmed(columns: list[Column], header: str) -> Sheet:
+def trimmed(columns: list[RawColumn], header: str) -> Sheet:
     """The table without its margins. `header` says where the names were found: 'Line 3'."""
     names = [column.name.strip() for column in columns]
     advice = f" If {header.lower()} is not the header, add --skip-rows."
@@ -56,11 +56,11 @@ def trimmed(columns: list[Column], header: str) -> Sheet:
     return Sheet(kept, ("The last row holds totals, and was left out.",) * has_totals, advice)
 
 
-def _row(columns: list[Column], row: int) -> list[str]:
+def _row(columns: list[RawColumn], row: int) -> list[str]:
     return [column.cells.take(np.array([row])).written()[0] for column in columns]
 
 
-def _is_total(columns: list[Column], row: int) -> bool:
+def _is_total(columns: list[RawColumn], row: int) -> bool:
     texts = _row(columns, row)
     if not TOTAL.fullmatch(next(filter(None, texts))):
         return False

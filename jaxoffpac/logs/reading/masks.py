@@ -7,12 +7,12 @@ from typing import Self
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs import branches
-from jaxoffpac.logs.log import Log, Schema, States
+from jaxoffpac.logs.data import tree_edits
+from jaxoffpac.logs.data.log import Log, Schema, States
+from jaxoffpac.logs.data.restriction import ALLOWED, BARRED, Restriction, distinct_masks
 from jaxoffpac.logs.policies.portable.trees import allowed_by
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.restriction import ALLOWED, BARRED, Restriction, distinct_masks
 
 
 class NoActionError(InputError):
@@ -139,13 +139,13 @@ def _at_stage(found: Restriction, log: Log, number: int, taken: np.ndarray) -> R
     """A stage offers only the actions that someone took there."""
     trees = [tree if code in taken else BARRED for code, tree in enumerate(found.trees)]
     if (name := log.schema.features[0]) in found.schema.features:
-        trees = [branches.given(t, found.schema.features.index(name), number + 1) for t in trees]
+        trees = [tree_edits.given(t, found.schema.features.index(name), number + 1) for t in trees]
     later = log.schema.features[log.schema.stages[number].history :]
     for place, name in enumerate(found.schema.features):
         if name in later:
             labels = found.schema.categories_of(name)
             gap = np.nan if labels is None else labels.find([""])[0]
-            trees = [branches.given(tree, place, gap) for tree in trees]
+            trees = [tree_edits.given(tree, place, gap) for tree in trees]
     return Restriction.of(found.schema, trees)
 
 

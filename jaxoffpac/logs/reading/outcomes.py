@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxoffpac import checks
-from jaxoffpac.logs.reading import oddities
+from jaxoffpac.logs.reading import cell_checks
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.table import Table
 
@@ -30,7 +30,7 @@ def read_rewards(
     missing = np.isnan(rewards)
     if missing.all() and fill is None:
         raise table.fault(column, 0, ", and no other row has a reward.")
-    oddities.refuse_absurd(table, [column], rewards)
+    cell_checks.refuse_absurd(table, [column], rewards)
     if not missing.any():
         return rewards, missing, ""
     if fill is not None:
@@ -58,7 +58,7 @@ def read_weights(table: Table, layout: Layout, episodes: np.ndarray) -> np.ndarr
         raise table.fault(column, int(negative.argmax()), "; expected a weight of 0 or more.")
     if not weights.any():
         raise table.fault(column, 0, ", and no other row has a weight above 0.")
-    oddities.refuse_absurd(table, [column], weights)
+    cell_checks.refuse_absurd(table, [column], weights)
     changes = (np.diff(episodes) == 0) & ~np.isclose(weights[1:], weights[:-1], atol=0)
     if changes.any():
         row = int(changes.argmax())

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxoffpac.logs import branches
-from jaxoffpac.logs.codings import Column
-from jaxoffpac.logs.encoding import stacked
+from jaxoffpac.logs.data import tree_edits
+from jaxoffpac.logs.data.columns import stacked
+from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.restriction import distinct_masks
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Tree, allowed_by
-from jaxoffpac.logs.restriction import distinct_masks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -146,11 +146,11 @@ def _tree(allowed: np.ndarray, axes: Sequence[Axis], place: int = 0) -> Tree:
         return Leaf(int(allowed.any()))
     below, (_, codes, cuts) = [_tree(each, axes, place + 1) for each in allowed], axes[place]
     if codes is None:
-        return branches.ranges(place, cuts, below[:-1], below[-1])
+        return tree_edits.ranges(place, cuts, below[:-1], below[-1])
     keys = (None if math.isnan(code) else code for code in codes.tolist())
     # A label that the log lacks is allowed only what every known one is.
     other = _tree(np.asarray(allowed.all(0)), axes, place + 1)
-    return branches.among(place, dict(zip(keys, below, strict=True)), other)
+    return tree_edits.among(place, dict(zip(keys, below, strict=True)), other)
 
 
 def _sampled(allowed: np.ndarray) -> np.ndarray:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import MISSING_WORDS, Labels
-from jaxoffpac.logs.log import Log, Schema, Stage, States, marks, normalised_weights
-from jaxoffpac.logs.reading import doubts, oddities, outcomes
-from jaxoffpac.logs.reading.answers import column_named
+from jaxoffpac.logs.data.labels import MISSING_WORDS, Labels
+from jaxoffpac.logs.data.log import Log, Schema, Stage, States, marks, normalised_weights
+from jaxoffpac.logs.reading import cell_checks, layout_checks, outcomes
 from jaxoffpac.logs.reading.columns import read_labels
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, check_rows
 from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.logs.reading.user_functions import column_named
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: 
     measured = [name for name in names[1:] if name not in decided]
     found = find_features(table, measured)
     values = read_features(table, found)
-    oddities.refuse_absurd(table, measured, values)
+    cell_checks.refuse_absurd(table, measured, values)
     wide = dict(zip(measured, values.T, strict=True))
     labels = {each.columns[0]: each for each in found.categories}
     for name in decided[:-1]:
@@ -87,9 +87,9 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: 
     used = {role: tuple(each) for role, each in used.items() if each and all(each)}
     named = [name for each in used.values() for name in each]
     warnings = [
-        text for each in (actions, *found.categories) for text in oddities.similar_labels(each)
+        text for each in (actions, *found.categories) for text in cell_checks.similar_labels(each)
     ]
-    warnings += doubts.unused_weights(table, layout.weight, [*named, *layout.ignore])
+    warnings += layout_checks.unused_weights(table, layout.weight, [*named, *layout.ignore])
     assumptions += [
         f"Where someone went on without a '{name}' ({count:,}), the action is '{NO_DECISION}'."
         for name, count in zip(decided, (blank & went_on).sum(0), strict=True)

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
-from jaxoffpac.logs.log import Storage
+from jaxoffpac.logs.data.labels import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
+from jaxoffpac.logs.data.log import Storage
 from jaxoffpac.logs.reading import limits
 from jaxoffpac.logs.reading.layout import Form, Tabular
 
 if TYPE_CHECKING:  # These load Arrow and pandas, which importing the package must not.
     import pandas as pd
 
-    from jaxoffpac.logs.reading.cells import Cells, Column
+    from jaxoffpac.logs.reading.cells import Cells, RawColumn
     from jaxoffpac.logs.reading.dates import Moments
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
@@ -62,9 +62,9 @@ class Table:
         return self._column(column).name
 
     def storage(self, column: str) -> Storage:
-        from jaxoffpac.logs.reading import inferred
+        from jaxoffpac.logs.reading import column_types
 
-        return inferred.storage(self._cells(column), self._column(column).stored is not None)
+        return column_types.storage(self._cells(column), self._column(column).stored is not None)
 
     def require(self, columns: Sequence[str], hint: str = "") -> None:
         """Refuse a table that lacks one of `columns`."""
@@ -251,9 +251,9 @@ class Table:
 
     def days(self, column: str, form: str) -> np.ndarray:
         """Dates or times in `form`, as `moments` counts them. NaN for a gap or any other cell."""
-        from jaxoffpac.logs.reading import inferred
+        from jaxoffpac.logs.reading import column_types
 
-        return inferred.days(self._cells(column), form)
+        return column_types.days(self._cells(column), form)
 
     def frame(self) -> "pd.DataFrame":
         """All the columns under their own names, with the types that pandas would give them."""
@@ -264,7 +264,7 @@ class Table:
         return frame if index is None else frame.set_axis(index[self.positions])
 
     def _series(self, place: int) -> "pd.Series":
-        from jaxoffpac.logs.reading import inferred
+        from jaxoffpac.logs.reading import column_types
 
         _, cells, stored, *_ = self._sheet.columns[place]
         if stored is not None:
@@ -273,7 +273,7 @@ class Table:
         is_quantity = place in self._read_as_numbers
         if is_quantity or self._form.decimal_mark or self._sheet.semicolons:
             numbers = cells.readings().settled(*self._marks())
-        return inferred.series(cells.written(), numbers, is_quantity)
+        return column_types.series(cells.written(), numbers, is_quantity)
 
     def _marks(self) -> tuple[str | None, str, Callable[[], str | None]]:
         usual = "," if self._sheet.semicolons else "."
@@ -293,7 +293,7 @@ class Table:
     def _places(self, column: str) -> list[int]:
         return self._exact.get(column) or self._folded.get(folded(column), [])
 
-    def _column(self, column: str) -> "Column":
+    def _column(self, column: str) -> "RawColumn":
         self.require([column])
         first, *twins = (self._sheet.columns[place] for place in self._places(column))
         for twin in twins:

@@ -15,7 +15,7 @@ from pyarrow import csv as arrow_csv
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.reading import limits, margins
-from jaxoffpac.logs.reading.cells import TEXT, Column, Sheet, Written
+from jaxoffpac.logs.reading.cells import TEXT, RawColumn, Sheet, Written
 
 SEPARATORS = ",;\t|"
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -66,7 +66,7 @@ def _read(stream: TextIO, path: Path, skip_rows: int, separator: str | None) -> 
     header, *below = records[margins.find_header([record.cells for record in records]) :]
     names = _names(header, below, head, separator)
     body = _Body(path, stream, separator, names, skip_rows + header.end)
-    columns = map(Column, names, body.read("".join(head[header.end :])))
+    columns = map(RawColumn, names, body.read("".join(head[header.end :])))
     sheet = margins.trimmed(list(columns), f"Line {skip_rows + header.start + 1}")
     if "\0" in head[0]:
         return sheet._replace(advice=f" {ENCODING_HINT}")

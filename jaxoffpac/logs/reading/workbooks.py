@@ -18,7 +18,7 @@ from python_calamine import (
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.reading import frames, margins
-from jaxoffpac.logs.reading.cells import Column, Sheet, as_text
+from jaxoffpac.logs.reading.cells import RawColumn, Sheet, as_text
 
 Cell = float | str | datetime.date | datetime.time | datetime.timedelta | None
 ODF_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
@@ -107,7 +107,7 @@ def _table(page: Page, skip_rows: int, limit: int | None) -> Sheet:
         return Sheet([])
     header = head[margins.find_header([[*map(as_text, rows[at])] for at in head])]
     columns = [
-        Column(as_text(name), frames.from_objects(pd.Series(cells, dtype=object)))
+        RawColumn(as_text(name), frames.from_objects(pd.Series(cells, dtype=object)))
         for name, *cells in zip(*rows[header:], strict=True)
     ]
     return margins.trimmed(columns, f"Row {header + 1}")

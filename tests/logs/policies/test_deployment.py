@@ -20,14 +20,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
-from jaxoffpac.logs.labels import Labels
-from jaxoffpac.logs.log import Schema
+from jaxoffpac.logs.data.labels import Labels
+from jaxoffpac.logs.data.log import Schema
+from jaxoffpac.logs.learning.views import View
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.policy import TablePolicy
 from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading.table import Table
-from jaxoffpac.logs.training.views import View
 from jaxoffpac.models.heads import Categorical, Gaussian
 from jaxoffpac.models.observed_policy import ObservedPolicy
 

@@ -7,7 +7,7 @@ import pytest
 import xlwt
 
 import jaxoffpac as jo
-from jaxoffpac.logs.table_files import write_table
+from jaxoffpac.logs.reading.table_writer import write_table
 
 FRAME = pd.DataFrame(
     {

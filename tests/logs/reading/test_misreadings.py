@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.summary import premises, summarise
 from jaxoffpac.logs.reading.assembly import read_log
-from jaxoffpac.logs.summary import premises, summarise
 from tests.logs.reading.common import frame, warned
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.labels import Labels
+from jaxoffpac.logs.data.labels import Labels
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 NEGLIGIBLE_CHANCE = 1e-4

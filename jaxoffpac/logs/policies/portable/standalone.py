@@ -23,9 +23,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxoffpac.logs.codings import UNSEEN, Coding, encoded
-from jaxoffpac.logs.labels import GAP_WORDS, MISSING_WORDS, Labels, folded, from_cell
-from jaxoffpac.logs.moments import in_days
+from jaxoffpac.logs.data.dates import in_days
+from jaxoffpac.logs.data.encoder import UNSEEN, Coding, encoded
+from jaxoffpac.logs.data.labels import GAP_WORDS, MISSING_WORDS, Labels, folded, from_cell
 from jaxoffpac.logs.policies.portable.arithmetic import (
     chosen,
     due_stages,

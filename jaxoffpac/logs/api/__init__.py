@@ -1,0 +1,1 @@
+"""`improve`, `evaluate`, `compare` and `collect`. Each calls the stages below it in order."""

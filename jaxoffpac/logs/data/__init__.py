@@ -1,0 +1,1 @@
+"""A log as arrays, its structure, and the encoding of its columns."""

@@ -1,0 +1,128 @@
+"""What the critics see at each place: every named column, the step, any history and the choice."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxoffpac.logs.data.columns import feature_columns, state_columns
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.encoder import Coding, Column
+from jaxoffpac.logs.data.log import PRIVATE_SHARE
+from jaxoffpac.logs.nuisance.critics import Choices
+
+MOST_CATEGORIES = 300
+# Among so many labels, one with fewer rows is left to the linear adjustment. A model would learn
+# its effect from so few other rows that their actions, and so the row's own, would bias it.
+MANY_LABELS, FEWEST_LABEL_ROWS = 100, 20
+# Indicators of all columns at all places, for the sake of memory.
+MOST_INDICATOR_CELLS = 10**8
+# In standard deviations. One wild value would otherwise own a linear model's slope.
+REACH = 6.0
+# A normal variable's fourth moment is 3.
+LONG_TAILED = 6.0
+MOST_STEP_BANDS = 24
+MOST_CHOICES_SHOWN = 8
+
+
+class Labelling(NamedTuple):
+    """A column of labels, of which the table may tell apart only the commonest."""
+
+    codes: np.ndarray
+    """(P,)."""
+    size: int
+    inputs: range
+    """Its indicators in the table."""
+
+    @property
+    def is_capped(self) -> bool:
+        return len(self.inputs) < int(np.count_nonzero(np.bincount(self.codes + 1)[1:]))
+
+
+class Inputs(NamedTuple):
+    table: np.ndarray
+    """(P, k): standardised numbers, and indicators."""
+    numeric: np.ndarray
+    """(k,): which are numbers with more than two values."""
+    clocks: np.ndarray
+    """(P, 2), or (P, 0) without a horizon to count down to: how much of it is left."""
+    described: int = 0
+    """How many of the first inputs are all that describes the state, where that is known."""
+    labels: tuple[Labelling, ...] = ()
+
+
+def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
+    schema, places, size = decisions.log.schema, decisions.places, len(decisions.steps)
+    states = state_columns(schema, places)
+    columns = [*feature_columns(schema, places), *states, *decisions.history]
+    most = most_categories(columns, size)
+    blocks = [(np.zeros((size, 1), np.float32), False)]
+    labels = []
+
+    def add_numbers(values: np.ndarray) -> None:
+        if spread := values.std():
+            standard = (values - values.mean()) / spread
+            numeric = bool(((values > values.min()) & (values < values.max())).any())
+            if numeric and np.mean(np.square(standard**2)) > LONG_TAILED:
+                # Its ranks serve where a logarithm would.
+                blocks.append((_normal_scores(values)[:, None], True))
+                numeric = False
+            blocks.append((np.clip(standard, -REACH, REACH).astype(np.float32)[:, None], numeric))
+
+    # Labels that are numbers may well be in order, as the bands of a measurement are.
+    ordered = [Column(each.name, each.numbers()) for each in states if len(each.labels or ()) > 2]
+    for column in columns + [each for each in ordered if not np.isnan(each.values).any()]:
+        block = Coding.of(column, min(most, _worth_modelling(column, decisions)))(column.values)
+        if column.labels is None:
+            for values in block.T:
+                add_numbers(values)
+        elif not is_identifier(column, decisions):
+            first = sum(each.shape[1] for each, _ in blocks[1:])
+            inputs = range(first, first + block.shape[1])
+            labels.append(Labelling(column.values.astype(np.int32), len(column.labels), inputs))
+            blocks.append((_centred(block), False))
+    described = sum(block.shape[1] for block, _ in blocks[1:])
+    if decisions.num_actions > 1 and choices.is_shown:
+        shown = np.argsort(-choices.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
+        blocks += [(_centred(p[choices.index, None]), False) for p in choices.table.T[shown]]
+    clocks = np.zeros((size, 0))
+    if decisions.horizon and decisions.horizon > 1:
+        bands = min(decisions.horizon, MOST_STEP_BANDS)
+        steps = np.eye(bands, dtype=np.float32)[decisions.steps * bands // decisions.horizon]
+        left = decisions.horizon - 1 - decisions.steps
+        clocks = np.column_stack([decisions.steps_left(), 0.5**left])
+        blocks.append((steps, False))
+        add_numbers(left)
+    blocks = blocks[1:] or blocks
+    numeric = np.concatenate([np.full(block.shape[1], flag) for block, flag in blocks])
+    table = np.hstack([block for block, _ in blocks])
+    return Inputs(table, numeric, clocks, described, tuple(labels))
+
+
+def most_categories(columns: list[Column], places: int) -> int:
+    """How many of a column's commonest categories the models tell apart."""
+    sizes = np.array([len(column.labels or ()) for column in columns])
+    limits = np.arange(2, MOST_CATEGORIES + 1)
+    cells = places * np.minimum(sizes[:, None], limits).sum(0)
+    return int(limits[cells <= MOST_INDICATOR_CELLS].max(initial=2))
+
+
+def _worth_modelling(column: Column, decisions: Decisions) -> int:
+    if len(column.labels or ()) <= MANY_LABELS or column.name not in decisions.log.schema.features:
+        return MOST_CATEGORIES
+    return max(int(np.sum(np.bincount(column.values.astype(int) + 1) >= FEWEST_LABEL_ROWS)), 1)
+
+
+def is_identifier(column: Column, decisions: Decisions) -> bool:
+    """Then no fold can learn anything about another's categories."""
+    codes = column.values[: len(decisions)].astype(int) + 1
+    return decisions.log.private_share(codes) > PRIVATE_SHARE
+
+
+def _centred(block: np.ndarray) -> np.ndarray:
+    return (block - block.mean(0)).astype(np.float32)
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return special.ndtri((np.cumsum(counts) - counts / 2) / len(values)).astype(np.float32)[places]

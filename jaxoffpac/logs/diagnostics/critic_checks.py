@@ -1,0 +1,110 @@
+"""What a policy's critics can show to be wrong with its estimate."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.diagnostics.leakage import memorisation
+from jaxoffpac.logs.inference.intervals import Interval
+from jaxoffpac.logs.nuisance.critics import Choices, Critics, Three, effective_rows
+
+UNCOVERED_SHARES = 0.01, 0.10
+FEWEST_EFFECTIVE_ROWS = 30
+FEWEST_UNITS = 3
+DISAGREEMENT_WIDTHS, DISAGREEMENT_SHARE = 4, 0.05
+WEIGHT_ERRORS, WEIGHT_TOLERANCE = 3.5, 0.1
+
+
+def uncovered_limit(critics: Critics) -> float:
+    return min(UNCOVERED_SHARES[0] + critics.coverage.usual, UNCOVERED_SHARES[1])
+
+
+def effective_sample_size(critics: Critics) -> float:
+    return effective_rows(critics.weights * critics.attrition.observed)
+
+
+def critic_warnings(
+    decisions: Decisions, choices: Choices, critics: Critics, value: Interval, three: Three | None
+) -> list[str]:
+    checks = (
+        _support(decisions, critics),
+        _divergence(decisions, critics, value, three),
+        memorisation(decisions, choices, critics),
+        _weights(decisions, choices),
+    )
+    return [warning for check in checks for warning in check]
+
+
+def _support(decisions: Decisions, critics: Critics) -> Iterator[str]:
+    if (share := critics.coverage.uncovered) > uncovered_limit(critics):
+        valued = "as if it acted like the log there" if critics.tabular else "by extrapolation"
+        timed = critics.tabular and (decisions.horizon or 0) > 1
+        advice = " If a time limit ends the episodes, mark them as truncated." * timed
+        where = f", above all where {region}" if (region := critics.coverage.region) else ""
+        yield (
+            f"{share:.1%} of the policy's decisions are actions or states that the evaluated rows "
+            f"never show{where}. They were valued {valued}. Log more of what the policy does."
+            f"{advice}"
+        )
+    if (rows := effective_sample_size(critics)) < FEWEST_EFFECTIVE_ROWS:
+        yield (
+            f"The estimate rests on about {rows:.0f} rows' worth of data, too few for its interval "
+            "to hold. It needs a larger log, or a policy nearer to the logged one."
+        )
+    if (units := decisions.log.units.max() + 1) < FEWEST_UNITS:
+        yield (
+            f"An interval needs {FEWEST_UNITS} independent {decisions.log.unit_kind}, and there "
+            f"are {units}. It needs a larger log, or a larger --holdout."
+        )
+    if not decisions.log.rewards.any():
+        yield "Every evaluated reward is 0. If rewards are rare, the log is too small."
+
+
+def _divergence(
+    decisions: Decisions, critics: Critics, value: Interval, three: Three | None
+) -> Iterator[str]:
+    if not critics.converged:
+        yield (
+            f"The critics are unconverged after {critics.steps:,} steps. Raise --critic-steps, or "
+            "lower gamma."
+        )
+    least, most = (float(each[0]) for each in decisions.possible_returns())
+    width, rounding = value.high - value.low, 1e-6 * abs(value.estimate)
+    # The ratio estimate is left out: it is noisy even where all is well.
+    estimates = (value.estimate, *((three.direct, three.doubly_robust) if three else ()))
+    slack = width / 2 + rounding
+    if outside := [each for each in estimates if not least - slack <= each <= most + slack]:
+        yield (
+            f"An estimate of {outside[0]:.4g} lies outside the possible returns, {least:.4g} to "
+            f"{most:.4g}, so the critics diverged. Lower gamma, or try --learner linear."
+        )
+    tolerated = max(DISAGREEMENT_WIDTHS * width, DISAGREEMENT_SHARE * abs(value.estimate)) + 1e-9
+    if three and critics.markov and (gap := abs(three.direct - three.doubly_robust)) > tolerated:
+        yield (
+            f"Across folds, the direct and doubly robust estimates are {gap:.4g} apart, far more "
+            "than the interval allows. Try another --learner."
+        )
+
+
+def _weights(decisions: Decisions, choices: Choices) -> Iterator[str]:
+    """Right propensities give any policy a mean weight of 1, and no action more than that."""
+    if (chances := decisions.propensities) is None:
+        return
+    index, actions = choices.index[: len(decisions)], decisions.actions
+    weights = choices.table[index, actions] / chances + 1 - choices.table.sum(1)[index]
+    # A unit's rows may all share one draw of the action.
+    units = decisions.log.units
+    sizes, own = np.bincount(units), sparse.csr_array((1 / chances, (units, actions)))
+    totals = sparse.hstack([sparse.csr_array(np.bincount(units, weights)[:, None]), own]).tocsr()
+    means = totals.sum(0) / len(actions)
+    squares = totals.power(2).sum(0) - 2 * means * (sizes @ totals) + means**2 * (sizes @ sizes)
+    errors = np.sqrt(np.maximum(squares, 0)) / len(actions)
+    excess = np.r_[abs(means[0] - 1), means[1:] - 1]
+    if (wrong := excess > np.maximum(WEIGHT_ERRORS * errors, WEIGHT_TOLERANCE)).any():
+        yield (
+            f"Weights from the logged propensities average {means[wrong][0]:.2f}, not 1. They are "
+            "stale, or not those of the logged action, or the log never does what the policy "
+            "does. Leave out --propensity to have them estimated."
+        )

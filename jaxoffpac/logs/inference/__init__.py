@@ -1,0 +1,1 @@
+"""From nuisances to doubly robust scores, intervals, subgroups and sensitivity."""

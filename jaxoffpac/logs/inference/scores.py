@@ -1,0 +1,48 @@
+"""The doubly robust value, from any learner's critics: J = E[Qbar(s0)] + sum of weight * delta."""
+
+import numpy as np
+
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.inference.intervals import Estimate
+from jaxoffpac.logs.nuisance.critics import Critics
+
+# Rewards with no more values than this are taken to have shown their whole range.
+FEW_REWARDS = 10
+
+
+def policy_value(decisions: Decisions, critics: Critics) -> Estimate:
+    values, found = critics.values[decisions.starts], correction(critics)
+    direct = float(decisions.start_weights @ values)
+    if decisions.log.fixed_starts is None and len(values) == decisions.log.num_episodes:
+        found.influence[decisions.log.first_rows] += decisions.start_weights * (values - direct)
+    return found._replace(mean=direct + found.mean)
+
+
+def correction(critics: Critics) -> Estimate:
+    """The sum of weight * delta."""
+    mean, sizes = float(critics.weights @ critics.errors), np.abs(critics.weights)
+    influence = critics.weights * critics.noise - mean * sizes / (sizes.sum() or 1)
+    weights = critics.kept * critics.weights * critics.attrition.observed
+    return Estimate(mean, influence, weights, critics.unseen_variance)
+
+
+def has_returns(log: Log) -> bool:
+    """Whether the log has two or more episodes from the start states."""
+    return log.fixed_starts is None and log.num_episodes > 1
+
+
+def extreme_surprises(whole: Log, log: Log, errors: np.ndarray) -> tuple[float, float]:
+    """The worst and the best surprise of one row of `log`, by all that the `whole` log shows."""
+    least, most = whole.rewards.min(), whole.rewards.max()
+    below = min(errors.min(), 0) + least - log.rewards.min()
+    above = max(errors.max(), 0) + most - log.rewards.max()
+    if has_few_rewards(whole):
+        # An action that has always paid the same might yet pay what another has.
+        mean = log.rewards.mean()
+        return min(below, least - mean), max(above, most - mean)
+    return below, above
+
+
+def has_few_rewards(log: Log) -> bool:
+    return len(np.unique(log.rewards)) <= FEW_REWARDS

@@ -1,0 +1,167 @@
+"""Who gets what under a policy, and where its gain comes from."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.data.decisions import Decisions, step_numbers
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, Habits, habits_of
+from jaxoffpac.logs.inference.changes import Change, largest_changes
+from jaxoffpac.logs.inference.intervals import Estimate, Interval
+from jaxoffpac.logs.inference.regression_tree import Part, Search
+from jaxoffpac.logs.inference.scores import has_returns
+from jaxoffpac.logs.nuisance.critics import Choices, Critics, effective_rows
+from jaxoffpac.logs.policies.wording import INDENT, stage_title
+
+# A group's gain needs so many rows' worth of evidence about what the policy does there.
+FEWEST_EFFECTIVE_ROWS = 10
+# Of how the policy varies, the share that its groups must explain to describe it, or to be it.
+ROUGH, EXACT = 0.3, 0.995
+
+
+class Group(NamedTuple):
+    where: str
+    rows: int
+    share: float
+    """Of the evaluated rows."""
+    policy: dict[str, float]
+    """The shares of the policy's main actions there, or the means of continuous ones."""
+    logged: dict[str, float]
+    """The same for the log."""
+    in_words: str
+    logged_in_words: str
+    gain: Interval | None = None
+    """What the policy's action earns over the logged one in a decision there, the policy being
+    followed afterwards. `None` without enough rows."""
+    contribution: float | None = None
+    """The group's part of the whole gain."""
+
+
+class Explanation(NamedTuple):
+    policy_in_words: str
+    groups: list[Group]
+    changes: list[Change]
+    parts: list[Part]
+    """Each group's conditions and rows."""
+
+
+def explain(
+    decisions: Decisions,
+    choices: Choices,
+    critics: Critics | None = None,
+    surprises: tuple[float, float] = (0, 0),
+) -> Explanation:
+    """Groups that the policy treats alike, divided further where their gain clearly differs."""
+    log, row_gains = decisions.log, _row_gains(decisions, critics) if critics else None
+    stages = [_of_stage(log, n, choices, row_gains) for n in range(len(log.schema.stages) or 1)]
+    words = "\n".join(text for text, _, _ in stages)
+    groups = [group for _, own, _ in stages for group in own]
+    parts = [part for _, _, own in stages for part in own]
+    if critics:
+        gains = _gains(decisions, choices, critics, parts, surprises)
+        groups = [
+            g._replace(gain=a, contribution=b) for g, (a, b) in zip(groups, gains, strict=True)
+        ]
+    named = [group.where for group in groups], _numbered(parts)
+    visits = critics.visits if critics else np.ones(len(log))
+    changes = largest_changes(log, choices, visits, named)
+    return Explanation(words, groups, changes, parts)
+
+
+def _of_stage(
+    whole: Log, number: int, choices: Choices, row_gains: np.ndarray | None
+) -> tuple[str, list[Group], list[Part]]:
+    """The words, the groups and their rows of the `whole` log. One without stages is one stage."""
+    log, rows = whole.at_stage(number), whole.rows_by_stage()[number]
+    habits, search = habits_of(log, Choices(choices.table, choices.index[rows])), Search.of(log)
+    targets, sentence = habits.targets(search.sample), habits.in_one_sentence()
+    parts = search.by_action(targets * (sentence is None))
+    words = sentence or _in_words(habits, parts, targets)
+    if row_gains is not None:
+        parts = search.by_gain(parts, row_gains[rows][search.sample])
+    groups = []
+    for part in parts:
+        size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
+        both, where = (habits.words(policy), habits.logged_words(logged)), part.name
+        if whole.schema.stages:
+            where = f"{whole.schema.stages[number].action} is decided" + f"; {where}" * bool(
+                part.conditions
+            )
+        groups.append(Group(where, size, size / len(whole), policy, logged, *both))
+    if whole.schema.stages:
+        words = f"{stage_title(whole.schema, number)}:\n{textwrap.indent(words, INDENT)}"
+    return words, groups, [part._replace(rows=rows[part.rows]) for part in parts]
+
+
+def decision_weights(decisions: Decisions) -> np.ndarray:
+    """(N,): what each logged decision counts for in the return, where the log has returns."""
+    log = decisions.log
+    if has_returns(log):
+        return decisions.gamma ** step_numbers(log) * log.masses / log.num_episodes
+    return log.masses
+
+
+def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
+    left = sum(len(part.searched) * targets[part.searched].var(0).sum() for part in parts)
+    explained = 1 - left / (len(targets) * targets.var(0).sum() or 1) if len(parts) > 1 else 0
+    if explained < ROUGH:
+        overall = habits.words(habits.summaries(np.concatenate([part.rows for part in parts]))[0])
+        return f"No short rule on the named columns describes the policy. Overall, {overall}."
+    largest = sorted(parts, key=lambda part: -len(part.rows))
+    lines = [f"Where {p.name}: {habits.words(habits.summaries(p.rows)[0])}" for p in largest]
+    return "\n".join(["Roughly:"] * int(explained < EXACT) + lines)
+
+
+def _advantages(decisions: Decisions, critics: Critics) -> np.ndarray:
+    """(N,): Qbar(s) - Q(s, a)."""
+    return critics.values[: len(decisions)] - critics.taken
+
+
+def _row_gains(decisions: Decisions, critics: Critics) -> np.ndarray:
+    """(N,): each row's own doubly robust gain, as far as its own step can correct it."""
+    ratios = critics.ratios
+    return (
+        _advantages(decisions, critics) + (ratios * bool(decisions.num_actions) - 1) * critics.noise
+    )
+
+
+def _gains(
+    decisions: Decisions,
+    choices: Choices,
+    critics: Critics,
+    parts: list[Part],
+    surprises: tuple[float, float],
+) -> Iterator[tuple[Interval | None, float | None]]:
+    """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
+    log, numbers, counted = decisions.log, _numbered(parts), decision_weights(decisions)
+    totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
+    shares = counted / np.where(totals > 0, totals, 1)[numbers]
+    masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))
+    agrees = np.zeros(len(log), bool)
+    if decisions.num_actions:
+        agrees = choices.table[choices.index[: len(log)], decisions.actions] >= NEARLY_ALL
+    for number, (weights, unseen) in enumerate(critics.contrasts(masses)):
+        if agrees[numbers == number].all():
+            yield Interval(0.0, 0.0, 0.0), 0.0 if has_returns(log) else None
+            continue
+        own = shares * (numbers == number)
+        mean = float(own @ advantages + (weights - own) @ critics.errors)
+        influence = own * (advantages - mean) + (weights - own) * critics.noise
+        estimate = Estimate(mean, influence, weights - own, float(unseen @ unseen))
+        is_shown = effective_rows(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
+        yield (
+            estimate.interval(log.units, surprises) if is_shown else None,
+            mean * float(totals[number]) if has_returns(log) else None,
+        )
+
+
+def _numbered(parts: list[Part]) -> np.ndarray:
+    """(N,): each row's part."""
+    numbers = np.empty(sum(len(part.rows) for part in parts), int)
+    for number, part in enumerate(parts):
+        numbers[part.rows] = number
+    return numbers

@@ -1,0 +1,115 @@
+"""Learning within a budget: order the rows by each action's lead, and price the capped actions."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from scipy import special
+
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.log import Log, Schema
+from jaxoffpac.logs.learning import policy_classes
+from jaxoffpac.logs.learning.budget import Budget
+from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
+from jaxoffpac.logs.learning.scores import Scores
+from jaxoffpac.logs.learning.settings import Learned, Training
+from jaxoffpac.logs.learning.views import View
+from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.policies.network_policy import mlp_outputs
+from jaxoffpac.logs.policies.policy import Policy, TablePolicy
+from jaxoffpac.models.observed_policy import ObservedPolicy
+
+# A constant policy spends a budget at random, so little is lost if a richer class was just lucky.
+STRICTNESS = 0.3
+
+Spender = Callable[[Budget], Policy]
+
+
+def learn_within_budget(
+    whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, budget: Budget
+) -> Learned:
+    """The prices are set on the states of the `whole` log, whose outcomes they do not see."""
+    networks = bool(whole.schema.features)
+    decisions = thinned(decisions, settings.seed) if networks else decisions
+    log, ascent = decisions.log, for_ascent(settings, len(decisions))
+    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+    learner, view = choose_learner(wanted, decisions, choices, settings.critic_steps), View.of(log)
+    critics = learner.critics(decisions, choices)
+    scores = Scores.of(decisions, choices, critics, settings)
+    pools = not critics.tabular and log.allowed is None and len(log.schema.states.columns) > 1
+    if networks or pools:
+        inputs = view.inputs(log.states)
+        fits = [
+            *policy_classes.network_fits(
+                inputs, view.scaling(inputs), scores, ascent, False, budget
+            )
+        ]
+    else:
+        fits = [_table_fit(log, scores, settings, budget, kind) for kind in ("constant", "table")]
+    fit = policy_classes.simplest_best(fits, log.units, STRICTNESS)
+
+    used = settings.only("min_count", "caution", "estimator")
+    if fit.network:
+        spender = _network_spender(whole, view, fit.network)
+        used |= ascent.only("kl_penalty", "hidden", "steps", "actor_step")
+    else:
+        spender = _table_spender(whole, _table_logits(log, scores, settings, fit.kind))
+    budgets = budget, *(varied for _, varied in budget.variations(whole))
+    policy, *others = (dataclasses.replace(spender(b), max_share=b.max_share) for b in budgets)
+    return Learned(policy, fit.kind, used, alternatives=tuple(others))
+
+
+def _network_spender(whole: Log, view: View, network: ObservedPolicy) -> Spender:
+    params = jax.device_get(network.initial)
+    logits = mlp_outputs(params, network.scaling(view.inputs(whole.states)))
+    logits = np.where(whole.allowed_at(whole.states), logits, -np.inf)
+
+    def spent(budget: Budget) -> Policy:
+        priced = params | {"bias": params["bias"] - budget.prices(logits, whole.masses)}
+        return view.policy(network.replace(initial=priced), whole)
+
+    return spent
+
+
+def _table_spender(whole: Log, logits: np.ndarray) -> Spender:
+    def spent(budget: Budget) -> Policy:
+        prices = budget.prices(logits[:-1], _sizes(whole))
+        table, unseen = special.softmax(logits[:-1] - prices, 1), budget.probs(logits[-1:])[0]
+        schema = Schema(whole.schema.states, whole.schema.actions)
+        return TablePolicy(schema, table, unseen, restriction=next(iter(whole.restrictions), None))
+
+    return spent
+
+
+def _table_fit(
+    log: Log, scores: Scores, settings: Training, budget: Budget, kind: str
+) -> policy_classes.Fit:
+    states, worth = log.states.discrete(), np.zeros(len(log))
+    for fold in np.unique(scores.folds):
+        held, logits = scores.folds == fold, _table_logits(log, scores, settings, kind, fold)
+        probs = budget.probs(logits[:-1], _sizes(log))
+        worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
+    return policy_classes.Fit(kind, scores.shares * worth)
+
+
+def _sizes(log: Log) -> np.ndarray:
+    """(S,): how much of the population is in each state."""
+    return np.bincount(log.states.discrete(), log.masses, len(log.schema.states))
+
+
+def _table_logits(
+    log: Log, scores: Scores, settings: Training, kind: str, left_out: int = -1
+) -> np.ndarray:
+    """(S + 1, A), with any other state last. A state with few rows leans on all of them."""
+    (size, actions), states = log.schema.shape, log.states.discrete()
+    overall = scores.means(0 * states, 1, left_out)
+    rows = np.bincount(states, scores.folds != left_out, size)[:, None] * (kind == "table")
+    own = rows / (rows + settings.min_count * actions)
+    values = np.vstack([overall + own * (scores.means(states, size, left_out) - overall), overall])
+    spread = np.std(scores.gains - scores.gains.mean(1, keepdims=True)) or 1.0
+    logits = policy_classes.SHARPENING * values / (policy_classes.SMOOTHING * spread)
+    if log.allowed is not None:
+        logits[:-1][~log.allowed] = -np.inf
+    return logits

@@ -1,0 +1,100 @@
+"""Learning a network policy, with networks as DR-Off-PAC's own critics."""
+
+import jax
+import numpy as np
+
+from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.log import Log, States
+from jaxoffpac.logs.learning.settings import Learned, Training
+from jaxoffpac.logs.learning.views import View
+from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.empirical_mdp import normalised
+from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.policies.network_policy import NetworkPolicy
+from jaxoffpac.models.networks import MLP, one_hot
+from jaxoffpac.problems.experience import Experience
+from jaxoffpac.sweeps import sweep
+
+# Tighter than the default, so that a few rows of a finite log cannot carry the gradient.
+RATIO_CLIP = 3.0
+DEFAULTS = {"steps": 3_000, "actor_step": 0.002, "critic_step": 0.005}
+
+
+def learn_network(
+    whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, progress: bool
+) -> Learned:
+    """A policy for the actions of `whole`, from its training part `decisions`."""
+    log, (rewards, weights) = decisions.log, _completed(decisions, wanted, settings)
+    settings, network = settings.completed(**DEFAULTS), MLP(settings.hidden)
+    view = View.of(log) if log.schema.features else None
+
+    def observed(states: States) -> np.ndarray:
+        return view.inputs(states) if view else one_hot(states.discrete(), len(log.schema.states))
+
+    data = Experience.from_arrays(
+        observed(log.states),
+        log.actions,
+        rewards,
+        observed(log.next_states),
+        log.terminated,
+        starts=observed(log.starts),
+        gamma=decisions.gamma,
+        num_actions=len(log.schema.actions) or None,
+        bounds=None if log.schema.actions.texts else _bounds(whole),
+    )
+    initial = data.initial
+    if log.fixed_starts is None:
+        initial = np.bincount(data.starts, log.masses[log.first_rows], len(initial))
+    data = data.replace(weights=normalised(weights), initial=normalised(initial))
+    algorithm = DROffPAC(
+        estimator=settings.estimator,
+        actor_step=settings.actor_step,
+        critic_step=settings.critic_step,
+        kl_penalty=settings.kl_penalty and settings.kl_penalty / (np.ptp(data.rewards) or 1),
+        anneal=settings.steps,
+        ratio_clip=RATIO_CLIP,
+        **dict.fromkeys(("policy", "q", "ratio", "grad_q", "grad_ratio"), network),
+    )
+    clone = algorithm.prepare(data).policy
+    result = sweep(
+        algorithm,
+        data.replace(initial_policy=clone),
+        seeds=[settings.seed],
+        steps=settings.steps,
+        record_every=settings.steps,
+        progress=progress,
+    )
+    if result.diverged.any():
+        raise InputError("Training diverged. Lower --critic-step or --actor-step.")
+    learned = clone.replace(initial=jax.tree.map(lambda leaf: leaf[0], result.params))
+    policy = view.policy(learned, log) if view else NetworkPolicy(log.schema, learned)
+    return Learned(policy, "network", settings.only("hidden", "kl_penalty", "estimator", *DEFAULTS))
+
+
+def _completed(
+    decisions: Decisions, wanted: Wanted, settings: Training
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's reward, imputed if it is missing, and its weight, which makes up for leavers."""
+    log = decisions.log
+    if log.missing is None and log.censored is None:
+        return log.rewards, log.masses
+    if decisions.num_actions:
+        choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+    else:
+        choices = Choices(log.actions, decisions.owners)
+    learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
+    attrition = learner.critics(decisions, choices).attrition
+    return attrition.imputed, log.masses * attrition.staying
+
+
+def _bounds(log: Log) -> tuple[np.ndarray, np.ndarray]:
+    """The box that the continuous actions span."""
+    if "row" in log.schema.actions.columns:
+        raise InputError("predict needs the name 'row'. Rename that action column.")
+    low, high = log.actions.min(0), log.actions.max(0)
+    if (constant := low == high).any():
+        name = log.schema.actions.columns[constant.argmax()]
+        raise InputError(f"The action '{name}' never varies, so nothing can be learned about it.")
+    return low, high

@@ -1,0 +1,147 @@
+"""Policies of rising flexibility, each fitted to the same scores and judged on held-out folds."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import special
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.decisions import FOLDS
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.learning.ascent import BATCH_SIZE, Scored, ascend
+from jaxoffpac.logs.learning.budget import Budget
+from jaxoffpac.logs.learning.scores import Scores
+from jaxoffpac.logs.learning.settings import Training
+from jaxoffpac.logs.learning.support import round_up
+from jaxoffpac.logs.nuisance.empirical_mdp import normalised
+from jaxoffpac.logs.policies.network_policy import mlp_outputs
+from jaxoffpac.models.heads import Categorical
+from jaxoffpac.models.networks import MLP, Scaling
+from jaxoffpac.models.observed_policy import ObservedPolicy
+
+# The entropy's weight during training, in spreads of the scores. It is taken away at the end.
+SMOOTHING, SHARPENING = 0.3, 1_000
+# The lasso's strengths, in standard errors of a useless input's gradient.
+LINEAR_PENALTIES, NETWORK_PENALTIES = (1.5, 0.4), (0.7, 0.2)
+# A richer class must be ahead by so many standard errors. A constant policy has several rivals,
+# any of which may be lucky.
+MARGIN, CONSTANT_MARGIN = 1.0, 1.7
+SETTINGS = "min_count", "caution", "kl_penalty", "estimator", "hidden", "steps", "actor_step"
+
+
+class Fit(NamedTuple):
+    kind: str
+    worth: np.ndarray
+    """(N,): each row's score under the policy that was fitted without its fold."""
+    network: ObservedPolicy | None = None
+    """Fitted to all the rows. A table is left to `learn_table`."""
+
+
+def simplest_best(fits: Sequence[Fit], units: np.ndarray, strictness: float = 1.0) -> Fit:
+    """The first that the best is not clearly ahead of."""
+    best = max(fits, key=lambda fit: fit.worth.sum())
+
+    def is_close(fit: Fit) -> bool:
+        lead, margin = best.worth - fit.worth, CONSTANT_MARGIN if fit.kind == "constant" else MARGIN
+        error = np.linalg.norm(np.bincount(units, lead - lead.mean()))
+        return lead.sum() <= strictness * margin * error
+
+    return next(filter(is_close, fits))
+
+
+def greedy_table(log: Log, values: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
+    """(S, A): where `learn_table` ends up on these one-step values."""
+    counts = counts * (True if log.allowed is None else log.allowed)
+    free, probs = counts >= min_count, normalised(counts)
+    best = np.argmax(np.where(free, values, -np.inf), 1)[:, None] == np.arange(free.shape[1])
+    return probs * ~free + best * (probs * free).sum(1, keepdims=True)
+
+
+def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> Fit:
+    """A choice for each state, or if `pooled` one ranking of the actions for them all."""
+    states, worth = log.states.discrete(), np.zeros(len(log))
+    size, groups = log.schema.shape[0], states * (not pooled)
+    for fold in np.unique(scores.folds):
+        held = scores.folds == fold
+        values = scores.means(groups, 1 if pooled else size, fold)
+        probs = greedy_table(log, values, log.counts(), settings.min_count)
+        worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
+    return Fit("constant" if pooled else "table", scores.shares * worth)
+
+
+def network_fits(
+    inputs: np.ndarray,
+    scaling: Scaling,
+    scores: Scores,
+    settings: Training,
+    constant_only: bool,
+    budget: Budget | None = None,
+) -> Iterator[Fit]:
+    """The constant policy, linear ones and networks. The settings must be complete.
+
+    They are judged within any `budget`, and returned without its prices.
+    """
+    inputs, penalty = scaling(inputs).astype(np.float32), settings.kl_penalty or 0.0
+    scores = scores._replace(gains=scores.gains + penalty * scores.log_behaviour)
+    gains, allowed = scores.leads(), scores.allowed
+    means = np.array([scores.overall(fold) for fold in range(FOLDS + 1)])
+    # A budget needs the rows in order of an action's lead, which a saturated softmax cannot learn.
+    # So the ascent leaves out the actions' overall leads.
+    overall, is_choice = means * bool(budget), allowed & (allowed.sum(1, keepdims=True) > 1)
+    leads = np.where(is_choice, gains - overall[-1], 0)
+    spread = float(leads[is_choice].std()) if is_choice.any() else 0.0
+    entropy = max(SMOOTHING * spread, penalty) or 1.0
+    sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
+    size, head = len(inputs), Categorical(gains.shape[1])
+
+    def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> Fit:
+        """From the parameters without each fold, and last those from all rows."""
+        runs = [r | {"bias": r["bias"] + o / entropy} for r, o in zip(runs, overall, strict=True)]
+        runs = [each | {n: sharpening * each[n] for n in ("kernel", "bias")} for each in runs]
+        worth = np.zeros(size)
+        for fold in np.unique(scores.folds):
+            held = scores.folds == fold
+            logits = np.where(allowed[held], mlp_outputs(runs[fold], inputs[held]), -np.inf)
+            probs = (
+                budget.probs(logits, scores.shares[held]) if budget else special.softmax(logits, 1)
+            )
+            worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
+        if not np.isfinite(worth).all():
+            raise InputError("Training diverged. Lower --actor-step.")
+        return Fit(kind, scores.shares * worth, policy.replace(initial=runs[-1]))
+
+    linear = ObservedPolicy.build(MLP(()), head, scaling)
+    blank = jax.device_get(linear.initial)
+    yield fit("constant", linear, [blank | {"bias": m / entropy} for m in means - overall])
+    if constant_only:
+        return
+
+    def padded(array: np.ndarray) -> np.ndarray:
+        return np.resize(array, (round_up(size), *array.shape[1:]))
+
+    parts = inputs, leads / entropy, allowed, scores.shares, scores.folds
+    rows = Scored._make([*map(padded, parts), size])
+    error = spread / entropy / (head.outputs * size) ** 0.5
+    classes = [("linear", linear, LINEAR_PENALTIES)]
+    if settings.hidden and size >= BATCH_SIZE:
+        classes.append(
+            (
+                "network",
+                ObservedPolicy.build(MLP(settings.hidden), head, scaling),
+                NETWORK_PENALTIES,
+            )
+        )
+    for kind, policy, strengths in classes:
+        left_out = np.tile(np.arange(FOLDS + 1), len(strengths))
+        penalties = error * np.repeat(strengths, FOLDS + 1)
+        options = np.uint32(settings.seed % 2**32), settings.steps, settings.actor_step
+        found = jax.device_get(ascend(policy, rows, left_out, penalties, *options))
+        runs = [
+            jax.tree.map(lambda leaf, run=run: leaf[run], found) for run in range(len(left_out))
+        ]
+        fits = (
+            fit(kind, policy, runs[at : at + FOLDS + 1]) for at in range(0, len(runs), FOLDS + 1)
+        )
+        yield max(fits, key=lambda each: each.worth.sum())

@@ -1,0 +1,112 @@
+"""What each action would have been worth in each training row, by given critics."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.data.decisions import Decisions, step_numbers
+from jaxoffpac.logs.learning.settings import Training
+from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.nuisance.model_critics import rare_actions
+
+LARGEST_SHARE = 5.0
+# A rare action's weight is capped as if it had this share of its overall frequency.
+SMALLEST_CHANCE = 0.1
+
+
+class Scores(NamedTuple):
+    gains: np.ndarray
+    """(N, A): Gamma, less the caution."""
+    shares: np.ndarray
+    """(N,): of mean 1."""
+    folds: np.ndarray
+    log_behaviour: np.ndarray
+    """(N, A)."""
+    allowed: np.ndarray
+    """(N, A). The other actions' gains mean nothing."""
+    noise: np.ndarray
+    """(N,): the random part of the logged action's gain."""
+
+    @classmethod
+    def of(
+        cls,
+        decisions: Decisions,
+        choices: Choices,
+        critics: Critics,
+        settings: Training,
+        rows: np.ndarray | slice = slice(None),
+    ) -> Self:
+        """Gamma = Q + [a was taken] delta / mu in some `rows`, made cautious where the log is thin.
+
+        The second term is Critic III's repair, which I and II lack. III has no Q to repair.
+        """
+        log, actions = decisions.log, decisions.actions[rows]
+        q, behaviour = (each[critics.actions.rows[rows]] for each in critics.actions[:2])
+        counts, spread = np.bincount(actions, minlength=q.shape[1]), critics.errors[rows].std()
+        chances, taken = logged_chances(decisions, critics)[rows], (np.arange(len(q)), actions)
+        gains = q.copy()
+        if settings.estimator == "DR":
+            gains[taken] += critics.errors[rows] / chances
+        elif settings.estimator == "III":
+            returns = _weighted_returns(decisions, choices, critics)[rows]
+            gains = np.full(q.shape, returns.mean())
+            gains[taken] += (returns - returns.mean()) / chances
+        gains -= settings.caution * spread / np.sqrt(np.maximum(len(q) * behaviour, 1))
+        # An action without evidence is worse than any with it.
+        allowed = log.allowed_at(log.states)[rows]
+        barred = rare_actions(behaviour, actions) | (counts < settings.min_count) | ~allowed
+        worst = np.where(barred, q.max(), q).min(1, keepdims=True) - 2 * (spread or np.ptp(q) or 1)
+        masses = log.masses[rows] / log.masses[rows].mean()
+        visits = critics.visits[rows] / (np.abs(critics.visits[rows]).mean() or 1)
+        visits = np.clip(visits, 0, LARGEST_SHARE * masses)
+        if settings.estimator == "II":  # Without a ratio, only the start states count.
+            visits = masses * (step_numbers(log)[rows] == 0)
+        # Half of the weight stays on all rows alike, since they all inform a model.
+        shares = (masses + (visits / visits.mean() if visits.any() else masses)) / 2
+        return cls(
+            np.where(barred, worst, gains),
+            shares,
+            decisions.folds[: len(log)][rows],
+            np.log(behaviour + 1e-6),
+            allowed,
+            critics.noise[rows] / chances,
+        )
+
+    def leads(self) -> np.ndarray:
+        """(N, A): the gains over the mean of a row's allowed actions; 0 for the others."""
+        centres = np.mean(self.gains, 1, where=self.allowed, keepdims=True)
+        return np.where(self.allowed, self.gains - centres, 0)
+
+    def overall(self, left_out: int = -1) -> np.ndarray:
+        """(A,): each action's mean lead, over the rows in which it is one of several allowed."""
+        shares = self.shares * (self.folds != left_out) * (self.allowed.sum(1) > 1)
+        return shares @ self.leads() / np.maximum(shares @ self.allowed, 1e-12)
+
+    def means(self, groups: np.ndarray, size: int, left_out: int = -1) -> np.ndarray:
+        """(size, A): the weighted mean gains in each group of rows."""
+        shares = self.shares * (self.folds != left_out)
+        members = sparse.csr_array((shares, (groups, np.arange(len(groups)))), (size, len(groups)))
+        return members @ self.gains / np.maximum(members.sum(1), 1e-12)[:, None]
+
+
+def logged_chances(decisions: Decisions, critics: Critics) -> np.ndarray:
+    """(N,): mu of each row's action, kept away from 0."""
+    actions, chances = decisions.actions, decisions.propensities
+    if chances is None:
+        chances = critics.actions.behaviour[critics.actions.rows, actions]
+    return np.maximum(chances, SMALLEST_CHANCE * np.bincount(actions)[actions] / len(actions))
+
+
+def _weighted_returns(decisions: Decisions, choices: Choices, critics: Critics) -> np.ndarray:
+    """(N,): each row's reward and its episode's later ones, weighted towards the policy."""
+    log, index = decisions.log, choices.index[: len(decisions)]
+    missing, chances = choices.unspent[index], logged_chances(decisions, critics)
+    modelled = critics.actions.behaviour[critics.actions.rows, decisions.actions]
+    ratios = (choices.table[index, decisions.actions] + missing * modelled) / chances
+    ratios[1:] *= critics.attrition.staying[:-1]
+    returns, steps = critics.attrition.rewards.astype(float), step_numbers(log)
+    for step in range(steps.max(), 0, -1):
+        rows = np.flatnonzero(steps == step)
+        returns[rows - 1] += decisions.gamma * ratios[rows] * returns[rows]
+    return returns

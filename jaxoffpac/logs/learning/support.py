@@ -1,0 +1,122 @@
+"""The problem that `improve` hands to DR-Off-PAC: a log's model, under the support rule."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.data.decisions import has_propensities
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Rows, normalised
+from jaxoffpac.problems.transitions import Transitions
+
+# How many rows' worth of the whole log's variance steadies a state's own.
+PRIOR_ROWS = 10
+# A softmax never reaches 0, but a policy file reads better when it does.
+SMALLEST_PROBABILITY = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class SupportedProblem:
+    """A state's rare actions keep their probabilities, so they merge into one pinned action.
+
+    That is slot 0, and the state's other actions follow it. Shapes are rounded up, so that
+    similar logs share one compilation.
+    """
+
+    transitions: Transitions
+    slots: np.ndarray
+    """(S, A): each pair's action in `transitions`."""
+    start: np.ndarray
+    """(S, A): the logging policy within the mask; 0 in a state without rows."""
+
+    @classmethod
+    def build(cls, log: Log, gamma: float, min_count: int, caution: float) -> Self:
+        states, ahead = log.states.discrete(), log.next_states.discrete()
+        chances = log.propensities if has_propensities(log) else None
+        logged = states, log.actions, log.rewards, ahead, log.terminated, chances
+        rows = Rows(log.schema.shape, *logged, log.sampling_weights, log.missing, log.censored)
+        model = EmpiricalModel(rows, gamma)
+        counts = model.counts * (True if log.allowed is None else log.allowed)
+        supported = counts >= min_count
+        slots = np.cumsum(supported, 1) * supported
+        shape = round_up(len(slots)), round_up(int(slots.max()) + 1)
+        places = (np.arange(len(slots))[:, None] * shape[1] + slots).ravel()
+
+        def merged(table: np.ndarray) -> np.ndarray:
+            return np.bincount(places, (counts * table).ravel(), np.prod(shape))
+
+        sizes = merged(np.ones(slots.shape))
+        advantages, errors = _advantages(rows, model)
+        rewards = merged(advantages - caution * errors * supported) / np.maximum(sizes, 1)
+        # Nothing is known of a state without rows. Ending there leaves it at its logged value.
+        ends = log.terminated | (counts.sum(1)[ahead] == 0)
+        shares = model.shares * model.attrition.staying
+        used = (counts.ravel()[log.pairs] > 0) & (shares > 0)
+        outcomes = sparse.coo_array(
+            (
+                (shares * model.counts.ravel()[log.pairs])[used],
+                (places[log.pairs][used], np.where(ends, 0, ahead + 1)[used]),
+            )
+        )
+        outcomes.sum_duplicates()
+        pairs, successors = outcomes.coords
+        padding = 0, round_up(len(pairs)) - len(pairs)
+        # Every pair is drawn equally often, so that rare ones' critics keep up.
+        weights = np.pad(outcomes.data / sizes[pairs], padding)
+        pairs, successors = np.pad(pairs, padding, "edge"), np.pad(successors, padding, "edge")
+        # The best table is the same from any start, and these starts leave no state untrained.
+        starts = normalised(np.bincount(log.starts.discrete(), minlength=len(counts)))
+        initial = starts * counts.any(1) + normalised(counts.sum(1))
+        sizes = sizes.reshape(shape)
+        sizes[~sizes.any(1), 0] = 1
+        transitions = Transitions(
+            states=(pairs // shape[1]).astype(np.int32),
+            actions=(pairs % shape[1]).astype(np.int32),
+            rewards=rewards[pairs],
+            next_states=np.maximum(successors - 1, 0).astype(np.int32),
+            terminated=successors == 0,
+            weights=normalised(weights),
+            initial=normalised(np.pad(initial, (0, shape[0] - len(initial)))),
+            allowed=sizes > 0,
+            gamma=gamma,
+            initial_policy=normalised(sizes),
+            pinned=np.broadcast_to(np.arange(shape[1]) == 0, shape),
+        )
+        return cls(transitions, slots, normalised(counts))
+
+    def expand(self, probs: np.ndarray) -> np.ndarray:
+        """A policy for `transitions` as one for the log, (S, A)."""
+        free = self.slots > 0
+        learned = np.take_along_axis(probs[: len(free)].astype(float), self.slots, 1) * free
+        learned *= normalised(learned) >= SMALLEST_PROBABILITY
+        free_mass = (self.start * free).sum(1, keepdims=True)
+        return np.where(free, normalised(learned) * free_mass, self.start)
+
+
+def _advantages(rows: Rows, model: EmpiricalModel) -> tuple[np.ndarray, np.ndarray]:
+    """(S, A): each pair's advantage under the logging policy, and its standard error.
+
+    As rewards, advantages rank policies as the log's rewards do, with far less noise.
+    """
+    critics = model.solve(model.behaviour, np.zeros(model.shape[0]))
+    squares = critics.td_errors(rows, model.gamma) ** 2
+    freedom = np.maximum(model.counts - 1, 0).sum(1)
+    overall = squares.sum() / max(freedom.sum(), 1)
+    totals = np.bincount(rows.states, squares, model.shape[0])
+    variances = (totals + PRIOR_ROWS * overall) / (freedom + PRIOR_ROWS)
+    # A pair's mean rests on its effective number of rows.
+    masses = np.ones(len(squares)) if rows.sampling_weights is None else rows.sampling_weights
+    sums, squared = (
+        np.bincount(rows.pairs, each, model.counts.size) for each in (masses, masses**2)
+    )
+    effective = (sums**2 / np.maximum(squared, 1e-300)).reshape(model.shape)
+    errors = np.sqrt(variances[:, None] / np.maximum(effective, 1))
+    return critics.q - critics.values[:, None], errors
+
+
+def round_up(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power

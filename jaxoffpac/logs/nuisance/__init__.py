@@ -1,0 +1,1 @@
+"""From a log and its folds to cross-fitted Q-functions, propensities and visitation ratios."""

@@ -1,0 +1,187 @@
+"""What a learner is given, and what it returns."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxoffpac.logs.data.decisions import Decisions
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What a policy does at each place."""
+
+    table: np.ndarray
+    """(K, A) probabilities, or (K, d) continuous actions.
+
+    Whatever a row of probabilities lacks of 1 is spent as the logging policy would spend it.
+    """
+    index: np.ndarray
+    """(P,): each place's row of `table`."""
+    looks_further: bool = False
+    """Whether the policy may depend on columns that the user did not name."""
+    probe: "Callable[[Sequence[str], np.ndarray], Choices] | None" = None
+    """For a function: its choices if each place p had the named columns of place `donors[p]`."""
+
+    @property
+    def unspent(self) -> np.ndarray:
+        """(K,): the share that each row of `table` leaves to the logging policy."""
+        return np.maximum(1 - self.table.sum(1), 0)
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether its critics see its choices: whatever swayed it may have swayed the log too."""
+        return self.looks_further and bool(np.ptp(self.index))
+
+    def copies_the_log(self, decisions: Decisions) -> bool:
+        """Whether it takes the logged action in every row, as the log's own column of them does."""
+        if not self.looks_further or decisions.num_actions < 2:
+            return False
+        return bool((self.table[self.index[: len(decisions)], decisions.actions] == 1).all())
+
+    @classmethod
+    def everywhere(cls, decisions: Decisions, probs: np.ndarray) -> Self:
+        return cls(probs[None], np.zeros(len(decisions.steps), np.int32))
+
+
+class ActionValues(NamedTuple):
+    """What training needs to know of the actions that a row did not take."""
+
+    q: np.ndarray
+    """(K, A)."""
+    behaviour: np.ndarray
+    """(K, A): the estimated logging policy."""
+    rows: np.ndarray
+    """(N,): each logged row's row in those."""
+
+
+class Coverage(NamedTuple):
+    uncovered: float
+    """The share of the policy's decisions about which the log says nothing."""
+    usual: float
+    """The same for the logging policy itself, on fresh episodes."""
+    support: dict[str, list[str] | list[float]] | None = None
+    """For tables: how many rows stand behind the policy's decisions and the log's."""
+    strays: np.ndarray | None = None
+    """For models, (P,): the share of the policy's choice at each place that is uncovered."""
+    region: str = ""
+    """The conditions of the most visited region where no row acts as the policy does."""
+
+
+class Attrition(NamedTuple):
+    """What makes up for missing rewards and censored rows. Each is (N,)."""
+
+    rewards: np.ndarray
+    """Doubly robust pseudo-outcomes; the rewards themselves where none can be missing."""
+    imputed: np.ndarray
+    """The rewards, with a prediction for each missing one."""
+    observed: np.ndarray
+    """1 over the probability of having a reward; 0 without one."""
+    staying: np.ndarray
+    """1 over the probability of not being censored; 0 for a censored row."""
+    chances: np.ndarray
+    """The probability that a row like this one shows all that the value needs."""
+
+    def targets(self, discounts: np.ndarray, ahead: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """r + g Qbar(s'), from the values `ahead` and those `expected` before any censoring."""
+        return self.rewards + discounts * (expected + self.staying * (ahead - expected))
+
+
+class Weighting(NamedTuple):
+    """What turns the rows' TD errors into the correction of one estimate."""
+
+    weights: np.ndarray
+    """(N,)."""
+    unseen: np.ndarray
+    """The sizes of independent errors that no row can show, such as one for each unseen pair."""
+
+
+Contrasts = Callable[[sparse.csr_array], Iterator[Weighting]]
+"""For each row m of (G, N) masses, the weighting of the sum of m (Qbar(s) - g Qbar(s'))."""
+
+
+class Critics(NamedTuple):
+    """A policy's Q and weights, as far as the scores need them."""
+
+    name: str
+    values: np.ndarray
+    """(P,): Qbar."""
+    taken: np.ndarray
+    """(N,): Q(s, a)."""
+    errors: np.ndarray
+    """(N,): delta = r + g Qbar(s') - Q(s, a), with pseudo-outcomes for what can be lost."""
+    weights: np.ndarray
+    """(N,): the visitation ratio, times any sampling weight. A sum over the rows is a return."""
+    noise: np.ndarray
+    """(N,): `errors`, with the spread that they would have on fresh rows."""
+    visits: np.ndarray
+    """(N,): like `weights`, for the row's state whatever its action."""
+    ratios: np.ndarray
+    """(N,): the policy's probability of the logged action over the log's."""
+    attrition: Attrition
+    expected: np.ndarray
+    """(N,): Qbar(s'), or its model wherever an episode could be censored."""
+    actions: ActionValues
+    coverage: Coverage
+    contrasts: Contrasts
+    unseen: np.ndarray
+    """As in `Weighting`. Those of two policies on the same cells cancel where they act alike."""
+    markov: bool
+    """Whether the weights rest on states being Markov."""
+    tabular: bool = False
+    """Whether each state and action has a number of its own, so that there is no model to err."""
+    kept: np.ndarray | float = 1.0
+    """The share of its weight that each row would keep, had it led somewhere else."""
+    steps: int = 0
+    converged: bool = True
+
+    @property
+    def unseen_variance(self) -> float:
+        return float(self.unseen @ self.unseen)
+
+
+class Three(NamedTuple):
+    direct: float
+    ratio: float
+    doubly_robust: float
+
+
+class Learner(Protocol):
+    def critics(self, decisions: Decisions, choices: Choices) -> Critics:
+        """Fit Q and the weights of a policy, such that no row flatters its own score."""
+        ...
+
+    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
+        """The direct, ratio and doubly robust values, each on rows that its critics did not see."""
+        ...
+
+
+def ahead_of(decisions: Decisions, masses: sparse.csr_array) -> sparse.csr_array:
+    """(G, P): the rows' (G, N) masses, discounted and moved to the places that they lead to."""
+    size = len(decisions)
+    moves = decisions.discounts, decisions.ahead, np.arange(size + 1)
+    return masses @ sparse.csr_array(moves, (size, len(decisions.steps)))
+
+
+def arrivals(decisions: Decisions, onward: np.ndarray) -> np.ndarray:
+    """(P,): the policy's visits, as the starts and the rows' `onward` weights lead to them."""
+    moved = np.bincount(decisions.ahead, decisions.discounts * onward, len(decisions.steps))
+    return decisions.start_masses + moved
+
+
+def share_of(flags: np.ndarray, visits: np.ndarray) -> float:
+    """Negative weights are kept, so that their noise cancels."""
+    return float(np.clip(flags @ visits / (visits.sum() or 1), 0, 1))
+
+
+def dense_rows(masses: sparse.csr_array) -> Iterator[np.ndarray]:
+    """One at a time, since each is as long as the log."""
+    return (masses[[row]].toarray()[0] for row in range(len(masses.indptr) - 1))
+
+
+def effective_rows(weights: np.ndarray) -> float:
+    """How many equally weighted rows they are worth."""
+    return float(weights.sum() ** 2 / (weights @ weights or 1))

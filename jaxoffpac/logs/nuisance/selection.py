@@ -1,0 +1,123 @@
+"""Which learner fits a log's critics."""
+
+import dataclasses
+import inspect
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.design import MOST_CATEGORIES, inputs_of
+from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log
+from jaxoffpac.logs.nuisance import bases
+from jaxoffpac.logs.nuisance.critics import Choices, Learner
+from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
+from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Rows
+from jaxoffpac.logs.nuisance.model_critics import MOST_CELLS, Regressions
+from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Network, Regressor, Trees
+from jaxoffpac.logs.nuisance.propensities import BoostedChoices, Classifier, Frequencies, Logistic
+from jaxoffpac.logs.nuisance.table_critics import Cells, Tables
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
+Name = Literal["auto", "table", "linear", "trees", "network"]
+NAMES = get_args(Name)
+Wanted: TypeAlias = "str | BaseEstimator | None"
+"""A learner as the user gives it."""
+# A table needs no rival if at most this share of the rows lie in pairs with few of them.
+FEW_ROWS, SPARSE_SHARE = 8, 0.03
+# A table has no bias, so it keeps its place unless pooling predicts this much better.
+TABLE_ALLOWANCE = 1.02
+
+
+def check_learner(wanted: Wanted, log: Log) -> str:
+    """Its name, for the report."""
+    if wanted == "table" and not _is_tabular(log):
+        raise InputError(
+            "learner 'table' cannot adjust for features or value continuous actions. Name "
+            "discrete columns with --state, or choose another learner."
+        )
+    if wanted is None or wanted in NAMES:
+        return str(wanted or "auto")
+    if inspect.isclass(wanted) or not (hasattr(wanted, "fit") and hasattr(wanted, "predict")):
+        raise InputError(
+            f"learner is {wanted!r:.60}; expected one of {', '.join(NAMES)}, or a scikit-learn "
+            "estimator such as Ridge()."
+        )
+    name = type(wanted).__name__
+    if hasattr(wanted, "decision_function") and not hasattr(wanted, "predict_proba"):
+        raise InputError(
+            f"The learner {name} is a classifier without predict_proba, so it cannot model the "
+            "logging policy. Wrap it in CalibratedClassifierCV, or choose another."
+        )
+    return name
+
+
+def choose_learner(wanted: Wanted, decisions: Decisions, choices: Choices, steps: int) -> Learner:
+    """The one that the user asked for, or else the kind that predicts held-out rows best."""
+    name, linear, trees = check_learner(wanted, decisions.log), Linear(), Trees(steps)
+    behaviours = Frequencies(), Logistic(), BoostedChoices(steps)
+    rounds = min(steps, MOST_ROUNDS)
+    pooled = Regressions((linear, trees), behaviours, bases.curved, rounds, rounds == MOST_ROUNDS)
+    match wanted:
+        case "table":
+            return Tables(steps)
+        case "linear":
+            return Regressions([linear], behaviours[:2], bases.straight, 0, True)
+        case "trees":
+            return dataclasses.replace(pooled, outcomes=[trees])
+        case "network":
+            return dataclasses.replace(pooled, outcomes=[Network(rounds)])
+        case None | str():
+            if not (_is_tabular(decisions.log) and _table_wins(decisions, choices, pooled)):
+                return pooled
+            can_pool = len(decisions.log.schema.states) <= MOST_CATEGORIES and _fits(decisions)
+            return Tables(steps, pooled if can_pool else None)
+    if hasattr(wanted, "predict_proba"):
+        return dataclasses.replace(pooled, behaviours=[Classifier(name, wanted)])
+    return dataclasses.replace(pooled, outcomes=[Regressor(name, wanted)])
+
+
+def _is_tabular(log: Log) -> bool:
+    return not log.schema.features and bool(log.schema.actions.texts)
+
+
+def _fits(decisions: Decisions) -> bool:
+    return len(decisions.steps) * decisions.num_actions <= MOST_CELLS
+
+
+def _table_wins(decisions: Decisions, choices: Choices, pooled: Regressions) -> bool:
+    log, rows = decisions.log, Cells.of(decisions, choices).rows
+    if not _fits(decisions):
+        return True
+    if log.private_share(log.states.discrete()) > PRIVATE_SHARE:
+        return False
+    if np.mean(np.bincount(rows.pairs)[rows.pairs] < FEW_ROWS) <= SPARSE_SHARE:
+        return True
+    # One column of labels has nothing to pool across, but for the actions' overall means.
+    states = len(log.schema.states)
+    undivided = rows.shape[0] <= states and decisions.horizon != 1
+    if len(log.schema.states.columns) <= 1 and (undivided or states > MOST_CATEGORIES):
+        return True
+    model = EmpiricalModel(rows, decisions.gamma)
+    values = model.solve(model.behaviour, np.zeros(rows.shape[0])).values
+    ahead = values[rows.next_states]
+    targets = model.attrition.targets(decisions.discounts, ahead, model.expected(ahead))
+    folds, inputs = decisions.folds[: len(log)], inputs_of(decisions, choices).table[: len(log)]
+    rival = cross_fit(pooled.outcomes, Sample(inputs, rows.actions, targets, rows.shape[1]), folds)
+    return _table_loss(rows, targets, folds) <= TABLE_ALLOWANCE * rival.loss
+
+
+def _table_loss(rows: Rows, targets: np.ndarray, folds: np.ndarray) -> float:
+    """The held-out squared error of each pair's mean, or failing that its state's."""
+    loss = 0.0
+    for fold in np.unique(folds):
+        held = folds == fold
+        predicted = np.full(held.sum(), targets.mean())
+        for keys in rows.states, rows.pairs:
+            counts, sums = (np.bincount(keys, ~held * each)[keys[held]] for each in (1, targets))
+            predicted = np.where(counts > 0, sums / np.maximum(counts, 1), predicted)
+        loss += np.sum((predicted - targets[held]) ** 2)
+    return float(loss)

@@ -1,0 +1,326 @@
+"""What `compare` returns."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.summary import premises
+from jaxoffpac.logs.inference.conditions import MOST_LISTED, listing
+from jaxoffpac.logs.inference.differences import Difference
+from jaxoffpac.logs.inference.intervals import Interval
+from jaxoffpac.logs.report import sections
+from jaxoffpac.logs.report.blocks import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Bar,
+    Bars,
+    Grid,
+    Paragraph,
+    Plot,
+    Section,
+    draw_intervals,
+)
+from jaxoffpac.logs.report.page import Opening, report_folder
+from jaxoffpac.logs.report.report import FRESH, Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# With more, only the leader's differences are shown. `report.json` has them all.
+MOST_SHOWN = 15
+FIGURE = re.compile(r"-?\d[\d,.]*")
+OF_EACH = "value", "gain", "trusted", "warnings", "policy_in_words", "diagnostics"
+HEADER = "Policy", "Value (95%)", "Gain (95%)"
+OF_LEADER = "logged", "premises", "groups", "sensitivity", "log", "settings"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Several policies' expected returns, and which of them differ."""
+
+    policies: dict[str, Report]
+    """Only the leader's report has groups and a sensitivity."""
+    differences: list[Difference]
+    joint_gains: dict[str, Interval]
+    """Intervals that hold for all policies' gains at once."""
+    leader: str
+    """The policy with the best estimate, among those that are trusted if any is."""
+
+    @property
+    def trusted(self) -> bool:
+        return all(report.trusted for report in self.policies.values())
+
+    @property
+    def contenders(self) -> list[str]:
+        """The policies that no other is shown to beat."""
+        beaten = {
+            d.second if d.better == d.first else d.first for d in self.differences if d.better
+        }
+        return [name for name in self._ranked if name not in beaten]
+
+    @property
+    def best(self) -> str | None:
+        """The policy that is shown to beat every other, if there is one."""
+        wins = sum(each.better == self.leader for each in self.differences)
+        return self.leader if wins == len(self.policies) - 1 else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """One of each kind, with the policies that it is about."""
+        kinds: dict[str, dict[str, str]] = {}
+        for name in self._ranked:
+            for text in self.policies[name].warnings:
+                kinds.setdefault(FIGURE.sub("", text), {}).setdefault(name, text)
+        return [_for_whom(texts, len(self.policies)) for texts in kinds.values()]
+
+    @property
+    def caveats(self) -> list[str]:
+        each = (report.caveats for report in self.policies.values())
+        return list(dict.fromkeys(text for texts in each for text in texts))
+
+    @property
+    def verdict(self) -> str:
+        if not (taught := self._in_sample):
+            return self._finding
+        return f"{self._finding} The rows that taught {_named(taught)} cannot test {_it(taught)}."
+
+    @property
+    def next_step(self) -> str:
+        if not (taught := self._in_sample):
+            return self._advice
+        judge = f"To judge {_named(taught)}, {FRESH}"
+        others = [name for name in self._ranked if name not in taught]
+        if not any(self.policies[name].trusted for name in others):
+            return judge + " For the others, mend what the warnings name." * bool(others)
+        if self._beats_the_log:
+            return f"{judge} As for the others: {self._advice}"
+        return f"{judge} No other policy is shown to be better than what was logged."
+
+    def difference(self, first: str, second: str) -> Difference:
+        """The value of `first` minus that of `second`."""
+        either_way = (way for each in self.differences for way in (each, each.swapped()))
+        found = next((each for each in either_way if each[:2] == (str(first), str(second))), None)
+        if found is None:
+            raise InputError(
+                f"difference needs two of the policies' names: {_named([*self.policies])}."
+            )
+        return found
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Each policy's gain over the log, with its 95% interval. Orange ones are not trusted."""
+        if ax is None:
+            from matplotlib import pyplot as plt
+
+            ax = plt.subplots(figsize=(6, self._height), layout="constrained")[1]
+        reports = ((name, self.policies[name]) for name in self._ranked)
+        rows = [(name, r.gain, BLUE if r.trusted else ORANGE) for name, r in reports if r.gain]
+        draw_intervals(ax, rows)
+        ax.axvline(0, color=GREY, linestyle="--", linewidth=1)
+        ax.set_xlabel("Gain over the log (95% interval)")
+        return ax
+
+    def to_dict(self) -> dict[str, object]:
+        """The content of `report.json`."""
+        reports, policies = {name: r.to_dict() for name, r in self.policies.items()}, {}
+        for name, joint in self.joint_gains.items():
+            policies[name] = {key: reports[name][key] for key in OF_EACH}
+            policies[name]["joint_gain"] = joint._asdict()
+        return {
+            "policies": policies,
+            "differences": [each._asdict() for each in self.differences],
+            "verdict": self.verdict,
+            "next_step": self.next_step,
+            "leader": self.leader,
+            "best": self.best,
+            "contenders": self.contenders,
+            "trusted": self.trusted,
+            "warnings": self.warnings,
+            "caveats": self.caveats,
+            **{key: reports[self.leader][key] for key in OF_LEADER},
+        }
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write `report.json` and `report.html`."""
+        report, leader = self.policies[self.leader], _named([self.leader])
+        opening = Opening(
+            "Compared policies",
+            self.verdict,
+            self._beats_the_log,
+            self._lead_over_the_log,
+            self.next_step,
+            report.policy_in_words,
+            self.warnings,
+            premises(report.log),
+            f"The leader, {leader}",
+        )
+        table = Grid(self._rows, HEADER), *(Paragraph(text, True) for text in self.caveats)
+        plot = Plot("Each policy's gain over the log", self.plot, self._height)
+        words = [(name, self.policies[name].policy_in_words) for name in self._ranked[1:]]
+        parts = [
+            Section("Expected returns", "", [plot, *table]),
+            Section("Differences", "", [Bars(self._bars()), Paragraph(self._how_to_read, True)]),
+            Section("The other policies", "", [Grid(words)]),
+            *(each._replace(title=f"{each.title}, for {leader}") for each in report.explanations),
+            sections.reading(report.log, report.settings),
+        ]
+        with report_folder(Path(folder), self.to_dict(), opening, parts, overwrite):
+            pass
+
+    def __repr__(self) -> str:
+        report = self.policies[self.leader]
+        lines = [*_aligned([HEADER, *self._rows]), ""]
+        lines += [*_aligned([bar[:3] for bar in self._bars()]), ""]
+        lines += [self.verdict, self._lead_over_the_log]
+        lines += [f"{title}: {text}" for title, text in premises(report.log)]
+        lines += [f"Warning: {text}" for text in self.warnings]
+        lines += [f"Caveat: {text}" for text in self.caveats]
+        lines += ["", f"Next: {self.next_step}", ""]
+        if report.diagnostics["horizon"] == 1:
+            lines.append(f"Hidden causes: {report.sensitivity.in_words}")
+        return "\n".join([*lines, f"How to read this: {self._how_to_read}"])
+
+    @property
+    def _finding(self) -> str:
+        leader, sound = _named([self.leader]), [n for n in self._ranked if self.policies[n].trusted]
+        if not sound:
+            return "No difference is established: these estimates are not to be trusted."
+        if len(sound) == 1:
+            return f"No difference is established: only the estimate for {leader} can be trusted."
+        doubtful = [name for name in self._ranked if name not in sound + self._in_sample]
+        aside = f" The log cannot judge {_named(doubtful, 'or')}." if doubtful else ""
+        alike = [self.leader, *(d.second for d in self._leads if d.is_nil and d.second in sound)]
+        beaten = [each.second for each in self._leads if each.better]
+        if close := [name for name in sound if name not in alike + beaten]:
+            rest = f"{leader} leads, but {_named(close)} may be as good"
+            return f"No policy is clearly the best: {rest}.{aside}"
+        if len(alike) > 1:
+            rest = f", and are clearly better than {_named(beaten)}" if beaten else ""
+            return f"{_named(alike)} act alike on this log{rest}.{aside}"
+        among = " of those that can be tested" * bool(self._in_sample)
+        return f"The best{among} is {leader}: it is clearly better than {_named(beaten)}.{aside}"
+
+    @property
+    def _advice(self) -> str:
+        report, leader = self.policies[self.leader], _named([self.leader])
+        if not report.trusted:
+            return report.next_step
+        if not self._beats_the_log:
+            return self._advice_without_gain
+        unsettled = (each for each in self._leads if not (each.better or each.is_nil))
+        close = any(self.policies[each.second].trusted for each in unsettled)
+        return report.sensitivity.advice(leader) + close * (
+            " If one that may be as good is simpler or cheaper, this log is no reason against it."
+        )
+
+    @property
+    def _advice_without_gain(self) -> str:
+        """A policy can clearly beat its rivals, and yet not the log, which may mix them."""
+        keep = "Keep to what was logged: none of these policies is shown to be better than it."
+        if not (beaten := [each.second for each in self._leads if each.better]):
+            return keep
+        report, gain = self.policies[self.leader], self.joint_gains[self.leader]
+        prefer = f"Prefer {_named([self.leader])} to {_named(beaten)}."
+        if gain.high < -report.rounding:
+            return f"{prefer} But what was logged is better still, so keep to that if you can."
+        return f"{prefer} Whether it also beats what was logged is not settled."
+
+    @property
+    def _in_sample(self) -> list[str]:
+        return [name for name in self._ranked if self.policies[name].is_in_sample]
+
+    @property
+    def _ranked(self) -> list[str]:
+        """The leader, and then the others from the best estimate down."""
+        return sorted(
+            self.policies, key=lambda n: (n != self.leader, -self.joint_gains[n].estimate)
+        )
+
+    @property
+    def _leads(self) -> list[Difference]:
+        return [self.difference(self.leader, name) for name in self._ranked[1:]]
+
+    @property
+    def _beats_the_log(self) -> bool:
+        report = self.policies[self.leader]
+        return report.trusted and self.joint_gains[self.leader].low > report.rounding
+
+    @property
+    def _lead_over_the_log(self) -> str:
+        gain = self.joint_gains[self.leader].in_words(self.policies[self.leader].scale)
+        return (
+            f"Over the log, {_named([self.leader])} gains {gain}. That interval is widened, since "
+            f"the leader was picked from {len(self.policies):,}."
+        )
+
+    @property
+    def _height(self) -> float:
+        return 0.9 + 0.28 * len(self.policies)
+
+    @property
+    def _how_to_read(self) -> str:
+        count = len(self.differences)
+        text = "A difference is paired row by row, so it can be clear where two values overlap."
+        if count > 1:
+            text += (
+                f" Each 95% interval misses in 1 log of 20, so among {count:,}, one may well "
+                "exclude 0 by chance. Use it for a pair that you chose beforehand. To pick a "
+                "winner, use the joint intervals, as the verdict does: in 19 logs of 20, none of "
+                "them misses."
+            )
+        return text + " Only the leader's are shown; report.json has all." * (count > MOST_SHOWN)
+
+    @property
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows, leading = [], self.policies[self.leader]
+        for name in self._ranked:
+            report = self.policies[name]
+            assert report.value
+            assert report.gain
+            gain = report.gain.in_words(report.scale) + ", not trusted" * (not report.trusted)
+            rows.append((name, report.value.in_words(report.scale), gain))
+        return [*rows, ("(logged)", leading.logged.in_words(leading.scale), "")]
+
+    def _bars(self) -> list[Bar]:
+        places, scale = {n: i for i, n in enumerate(self._ranked)}, self.policies[self.leader].scale
+        shown = [d if places[d.first] < places[d.second] else d.swapped() for d in self.differences]
+        shown.sort(key=lambda each: (places[each.first], places[each.second]))
+        bars = []
+        for each in shown if len(shown) <= MOST_SHOWN else shown[: len(places) - 1]:
+            trusted = self.policies[each.first].trusted and self.policies[each.second].trusted
+            detail = "Clear" if each.better else "Not clear" if trusted else "Not trusted"
+            if each.is_nil:
+                detail = "They act alike on this log"
+            elif len(shown) > 1:
+                low, high = (each.interval.rounded(end, scale) for end in each.joint[1:])
+                detail += f". Joint interval: {low} to {high}"
+            title = f"{_named([each.first])} minus {_named([each.second])}"
+            colour = BLUE if each.better else GREY if trusted else ORANGE
+            figures = "0" if each.is_nil else each.interval.in_words(scale)
+            bars.append(Bar(title, figures, detail, each.interval, colour))
+        return bars
+
+
+def _named(names: list[str], conjunction: str = "and") -> str:
+    quoted = [f"'{name}'" for name in names]
+    if len(quoted) > MOST_LISTED:
+        quoted[MOST_LISTED - 2 :] = [f"{len(names) - MOST_LISTED + 2:,} others"]
+    return listing(quoted, conjunction)
+
+
+def _it(names: list[str]) -> str:
+    return "it" if len(names) == 1 else "them"
+
+
+def _for_whom(texts: dict[str, str], count: int) -> str:
+    (first, text), *others = texts.items()
+    if any(other != text for _, other in others):
+        return f"For {_named([first])}: {text} The like holds for {_named([*dict(others)])}."
+    return f"For {_named([*texts])}: " * (len(texts) < count) + text
+
+
+def _aligned(rows: list[tuple[str, str, str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,1 +1,0 @@
-"""Learning a policy from the training part of a log."""

@@ -1,1 +1,0 @@
-"""From critics to a verdict: scores, intervals, checks and the report."""
