@@ -1,15 +1,10 @@
 """JAX's elementwise operations, as instructions on vectors."""
 
-import functools
-import math
-from collections.abc import Callable
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from jaxoffpac.backend.native import keys
 from jaxoffpac.backend.native.code import BOOL, Code, Vector, filled
-from jaxoffpac.backend.native.programs import Operation, Unsupported
+from jaxoffpac.backend.native.programs import Unsupported
 
 # For floats, signed integers and unsigned ones.
 INSTRUCTIONS = {
@@ -30,11 +25,9 @@ INSTRUCTIONS = {
     "ge": ("fcmp oge", "icmp sge", "icmp uge"),
 }
 SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
-INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "exp", "log", "pow", "sin", "cos")}
+INTRINSICS = "sqrt", "floor", "ceil", "exp", "log", "pow", "sin", "cos", "round", "roundeven"
 OTHERS = "max", "min", "abs", "neg", "select_n", "convert_element_type", "bitcast_convert_type"
-ELEMENTWISE = frozenset((*INSTRUCTIONS, *SHIFTS, *INTRINSICS, *OTHERS))
-# A cumulative sum takes the square of its length here.
-LONGEST_CUMSUM = 64
+ELEMENTWISE = frozenset((*INSTRUCTIONS, *SHIFTS, *INTRINSICS, *OTHERS, "random_fold_in"))
 
 
 def compute(code: Code, name: str, dtype: np.dtype, *operands: Vector) -> Vector:
@@ -47,6 +40,8 @@ def compute(code: Code, name: str, dtype: np.dtype, *operands: Vector) -> Vector
             return code.cast("bitcast", x, dtype)
         case "select_n" if x.dtype == BOOL and len(operands) == 3:
             return code.select(x, y, operands[1])
+        case "random_fold_in":
+            return keys.fold_in(code, x, y)
         case "neg":
             return compute(code, "sub", dtype, filled(-0.0, x), x)
         case "abs":
@@ -125,64 +120,3 @@ def _shift(code: Code, instruction: str, x: Vector, places: Vector) -> Vector:
     beyond = code.binary("ashr", x, last) if instruction == "ashr" else filled(0, x)
     within = code.binary("icmp ule", places, last)
     return code.select(within, code.binary(instruction, x, places), beyond)
-
-
-def in_simpler_terms(operation: Operation) -> Callable[..., Array] | None:
-    """The operation in terms of others, if it has no instructions of its own."""
-    params, (result, *_) = operation.params, operation.outputs
-    match operation.name:
-        case "exp" if result.dtype == np.float32:
-            return _exp
-        case "rsqrt":
-            return lambda x: 1 / lax.sqrt(x)
-        case "square":
-            return lambda x: x * x
-        case "integer_pow" if params["y"] != 0:
-            times = abs(params["y"])
-            power = lambda x: functools.reduce(lax.mul, [x] * times)  # noqa: E731
-            return power if params["y"] > 0 else lambda x: 1 / power(x)
-        case "logistic":
-            return lambda x: 1 / (1 + jnp.exp(-x))
-        case "not":
-            return lambda x: x ^ np.array(-1).astype(x.dtype)
-        case "is_finite":
-            return lambda x: abs(x) < np.inf
-        case "sign":
-            return lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, np.array(-1).astype(x.dtype), x))
-        case "clamp":
-            return lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)
-        case "argmax":
-            return functools.partial(_argmax, axis=params["axes"][0], dtype=result.dtype)
-        case "cumsum" if not params["reverse"] and result.shape[params["axis"]] <= LONGEST_CUMSUM:
-            return functools.partial(_cumsum, axis=params["axis"])
-    return None
-
-
-def _exp(x: Array) -> Array:
-    """2^n times a Taylor series of the rest. The C library's would take one number at a time."""
-    above = jnp.where(x < -88, -88, x)
-    near, scaled = (jnp.where(above > top, top, above) for top in (89, 88))
-    # Adding this leaves the nearest whole number, plus the exponents' bias, in the lowest bits.
-    rounder = np.float32(1.5 * 2**23 + 127)
-    shifted = scaled * np.float32(1 / math.log(2)) + rounder
-    n = shifted - rounder
-    r = near + n * np.float32(-0.693359375) + n * np.float32(0.693359375 - math.log(2))
-    pairs = [1 / math.factorial(k) + r * (1 / math.factorial(k + 1)) for k in (2, 4, 6)]
-    square = r * r
-    series = (1 + r + square * pairs[0]) + square * square * (pairs[1] + square * pairs[2])
-    power = lax.bitcast_convert_type(shifted, np.uint32) << 23
-    return series * lax.bitcast_convert_type(power, np.float32)
-
-
-def _argmax(x: Array, axis: int, dtype: np.dtype) -> Array:
-    best = (x == x.max(axis, keepdims=True)) | (x != x)
-    return jnp.where(best, lax.broadcasted_iota(dtype, x.shape, axis), x.shape[axis]).min(axis)
-
-
-def _cumsum(x: Array, axis: int) -> Array:
-    shape = (*x.shape, x.shape[axis])
-    earlier = lax.broadcasted_iota(np.int32, shape, axis) <= lax.broadcasted_iota(
-        np.int32, shape, x.ndim
-    )
-    terms = jnp.where(earlier, x[..., None], np.zeros((), x.dtype))
-    return jnp.moveaxis(terms.sum(axis, x.dtype), -1, axis)

@@ -1,7 +1,8 @@
 """The text of one LLVM function, in which every value is a vector."""
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.uint32)
 FLOATS = {"float32": "float", "float64": "double"}
 
 
+@functools.cache
 def element(dtype: np.dtype) -> str:
     """LLVM's name for a type of number."""
     if getattr(dtype, "kind", None) in ("b", "i", "u") and dtype.isbuiltin == 1:
@@ -52,12 +54,18 @@ class Vector(NamedTuple):
 
 def constant(numbers: ArrayLike, dtype: DTypeLike) -> Vector:
     array = np.atleast_1d(numbers).astype(dtype)
-    if array.dtype.kind == "f":
+    return _constant(array.tobytes(), array.dtype)
+
+
+@functools.lru_cache(4_096)
+def _constant(content: bytes, dtype: np.dtype) -> Vector:
+    array = np.frombuffer(content, dtype)
+    if dtype.kind == "f":
         words = (f"0x{bits:016X}" for bits in array.astype(np.float64).view(np.uint64).tolist())
     else:
         words = map(int, array.tolist())
-    kind = element(array.dtype)
-    return Vector(f"<{', '.join(f'{kind} {word}' for word in words)}>", array.dtype, len(array))
+    kind = element(dtype)
+    return Vector(f"<{', '.join(f'{kind} {word}' for word in words)}>", dtype, len(array))
 
 
 def filled(number: ArrayLike, like: Vector) -> Vector:
@@ -65,7 +73,9 @@ def filled(number: ArrayLike, like: Vector) -> Vector:
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, avx512: bool = True) -> None:
+        self.avx512 = avx512
+        """Whether a vector fits in one of 32 registers, or else takes two of 16."""
         self.variables: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
@@ -110,6 +120,26 @@ class Code:
         self.declarations[function] = f"declare {function}({', '.join(kinds)})"
         return like._replace(name=self.emit(f"call {function}({', '.join(texts)})"))
 
+    def subroutine(self, name: str, body: Callable[..., Vector], *arguments: Vector) -> Vector:
+        """A call of what `body` emits. Its result has the type of its first argument."""
+        function = f"{arguments[0].type} @{name}.{arguments[0].suffix}"
+        if function not in self.declarations:
+            inner = Code()
+            own = [argument._replace(name=inner.fresh()) for argument in arguments]
+            inner.act(f"ret {body(inner, *own)}")
+            header = f"internal {function}({', '.join(map(str, own))}) noinline"
+            self.declarations[function] = inner.function(header)
+        name = self.emit(f"call {function}({', '.join(map(str, arguments))})")
+        return arguments[0]._replace(name=name)
+
+    def table(self, array: np.ndarray) -> str:
+        """A pointer to a constant copy of `array`."""
+        name, content = f"@{self.fresh()[1:]}", "\\" + array.tobytes().hex("\\")
+        self.declarations[name] = (
+            f'{name} = private constant [{array.nbytes} x i8] c"{content}", align 64'
+        )
+        return name
+
     def shuffle(self, vector: Vector, picks: np.ndarray, other: Vector | None = None) -> Vector:
         """The elements `picks` of `vector` followed by `other`."""
         if len(picks) == vector.length and (picks == np.arange(len(picks))).all():
@@ -125,9 +155,11 @@ class Code:
         if len(vectors) == 1:
             return vectors[0]
         half = (len(vectors) + 1) // 2
-        left, right = self.join(vectors[:half]), self.join(vectors[half:])
-        padded = self.shuffle(right, np.arange(left.length) % right.length)
-        return self.shuffle(left, np.arange(left.length + right.length), padded)
+        sides = self.join(vectors[:half]), self.join(vectors[half:])
+        places = np.arange(max(side.length for side in sides))
+        left, right = (self.shuffle(side, places % side.length) for side in sides)
+        picks = np.r_[: sides[0].length, left.length : left.length + sides[1].length]
+        return self.shuffle(left, picks, right)
 
     @contextmanager
     def loop(self, stop: int | str, stride: int = 1) -> Iterator[str]:
@@ -149,4 +181,5 @@ class Code:
 
     def function(self, header: str) -> str:
         body = *self.variables, *self.lines
-        return "\n".join((*self.declarations.values(), f"define {header} {{", *body, "}"))
+        wide = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        return "\n".join((*self.declarations.values(), f"define {header} {wide} {{", *body, "}"))

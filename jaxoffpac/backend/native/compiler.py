@@ -9,23 +9,32 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import jax
 import numpy as np
 
-from jaxoffpac.backend.native import indexing
-from jaxoffpac.backend.native.arithmetic import (
-    ELEMENTWISE,
-    compute,
-    convert,
-    in_simpler_terms,
-    multiply_add,
-)
+from jaxoffpac.backend.native import indexing, keys
+from jaxoffpac.backend.native.arithmetic import ELEMENTWISE, compute, convert, multiply_add
 from jaxoffpac.backend.native.code import BOOL, Code, Vector, constant, element
 from jaxoffpac.backend.native.indexing import Window
-from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
+from jaxoffpac.backend.native.products import laid_out
+from jaxoffpac.backend.native.programs import KEY, Operation, Program, Unsupported, Value
 from jaxoffpac.backend.native.reductions import REDUCTIONS, reduce
-from jaxoffpac.backend.native.tensors import TURN, Buffer, Index, Places, Shape, Tensor, count
+from jaxoffpac.backend.native.rewrites import in_simpler_terms
+from jaxoffpac.backend.native.tensors import (
+    FEW_LOADS,
+    TURN,
+    Buffer,
+    Index,
+    Places,
+    Shape,
+    Tensor,
+    count,
+    flat,
+    tiles,
+)
 
 VIEWS = "broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose", "unstack"
+VIEWS += "random_wrap", "random_unwrap"
 # Recipes call each other, and Python limits how deeply.
 DEEPEST_RECIPE = 120
 
@@ -59,21 +68,36 @@ class Step:
         self.held: list[Tensor] = []
         """What the operation at hand reads or has stored."""
 
-    def emit(self, carry: Sequence[Tensor]) -> None:
+    def emit(self, carry: Sequence[Tensor]) -> list[Tensor]:
+        """Gives the outputs that follow those of the carry."""
         program, self.carry = self.program, [tensor.buffer for tensor in carry]
         last = {value: at for at, each in enumerate(program.operations) for value in each.inputs}
         last |= dict.fromkeys(program.outputs, len(program.operations))
-        stored = worth_storing(program)
+        stored, homes = worth_storing(program), dict(zip(program.outputs, carry, strict=False))
         for at, operation in enumerate(program.operations):
             self.held = list(map(self._tensor, operation.inputs))
             self.live = {value: x for value, x in self.live.items() if last.get(value, -1) > at}
             results = self._lower(operation, list(self.held))
             for value, tensor in zip(operation.outputs, results, strict=True):
-                self.live[value] = self.store(tensor) if value in stored else tensor
-        self._hand_over(carry, list(map(self._tensor, program.outputs)))
+                self.live[value] = (
+                    self._keep(tensor, homes.get(value)) if value in stored else tensor
+                )
+        outputs = list(map(self._tensor, program.outputs))
+        return self._hand_over(carry, outputs[: len(carry)], outputs[len(carry) :])
 
     def store(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.buffer else self.copy(tensor, tensor.shape[-1])
+
+    def _keep(self, tensor: Tensor, home: Tensor | None) -> Tensor:
+        """Store it at its `home` in the carry, or over what it is made from, if that is free."""
+        spare = [x for x in self.own if x in tensor.reads and x.size > TURN]
+        busy = tensor.skewed.union(*(other.reads for other in self.live.values()))
+        for buffer in [home.place, *spare] if home else spare:
+            fits = (buffer.dtype, buffer.size) == (tensor.dtype, math.prod(tensor.shape))
+            if fits and buffer not in busy and not tensor.buffer:
+                tensor.write(self.code, buffer, tensor.shape)
+                return Tensor.stored(buffer, tensor.shape)
+        return self.store(tensor)
 
     def copy(self, tensor: Tensor, lanes: int) -> Tensor:
         self.held.append(tensor)
@@ -94,15 +118,23 @@ class Step:
         if value in self.live:
             return self.live[value]
         if (literal := value.literal) is None or value.shape:
-            raise Unsupported("a constant array in an inner loop")
+            known = self.program.constants.get(value, literal)
+            if value.dtype == KEY or isinstance(known, jax.core.Tracer):
+                raise Unsupported("a constant key in an inner loop")
+            pointer = self.code.table(np.asarray(known, value.dtype))
+            return Tensor.stored(Buffer(pointer, value.dtype, value.size), (*value.shape, 1))
         return Tensor((1,), value.dtype, lambda _, at: constant([literal] * count(at), value.dtype))
 
     def _lower(self, operation: Operation, inputs: list[Tensor]) -> list[Tensor]:
         name, params, result = operation.name, operation.params, operation.outputs[0]
         shape = (*result.shape, max((tensor.shape[-1] for tensor in inputs), default=1))
         element(result.dtype)
-        if not all(value.size for value in (*operation.inputs, *operation.outputs)):
+        if not any(value.size for value in operation.outputs):
+            return [Tensor((*x.shape, 1), x.dtype, _nothing) for x in operation.outputs]
+        if not all(value.size for value in operation.inputs) and name != "concatenate":
             raise Unsupported("an empty array")
+        if name == "round" and params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            name = "roundeven"
         if name in ELEMENTWISE:
             return [_elementwise(name, inputs, shape, result.dtype)]
         if name in VIEWS:
@@ -110,7 +142,8 @@ class Step:
         if name in REDUCTIONS:
             axes = params["axes"]
             order = [*axes, *(axis for axis in range(len(inputs[0].shape) - 1) if axis not in axes)]
-            return [self._reduce(REDUCTIONS[name], _transposed(inputs[0], order), len(axes))]
+            terms, adjacent = _transposed(inputs[0], order), len(order) - 1 in axes
+            return [self._reduce(REDUCTIONS[name], terms, len(axes), adjacent)]
         if name in indexing.READS:
             return [self._read(operation, inputs, shape)]
         if name in indexing.WRITES:
@@ -118,7 +151,9 @@ class Step:
         match name:
             case "dot_general":
                 combine = "or" if result.dtype == BOOL else "add"
-                return [self._reduce(combine, *_products(operation, inputs))]
+                summed = zip(params["dimension_numbers"][0], operation.inputs, strict=True)
+                adjacent = all(tuple(axes[-1:]) == (x.ndim - 1,) for axes, x in summed)
+                return [self._reduce(combine, *_products(operation, inputs), adjacent)]
             case "iota":
                 axis, dtype = params["dimension"], result.dtype
                 return [Tensor(shape, dtype, lambda c, at: convert(c, at[axis].vector(c), dtype))]
@@ -138,7 +173,11 @@ class Step:
             case "broadcast_in_dim":
                 return [source.along(shapes[0], params["broadcast_dimensions"])]
             case "transpose":
-                return [_transposed(source, params["permutation"])]
+                return [self._transpose(source, params["permutation"])]
+            case "random_wrap":
+                return [keys.wrapped(source)]
+            case "random_unwrap":
+                return [keys.unwrapped(source)]
             case "slice":
                 strides = dict[int, int](enumerate(params["strides"] or ()))
                 return [
@@ -162,14 +201,29 @@ class Step:
         axes = iter(axis for axis, length in enumerate(shape) if length > 1)
         return source.along(shape, [next(axes) if n > 1 else -1 for n in source.shape[:-1]])
 
-    def _reduce(self, name: str, terms: Tensor, axes: int) -> Tensor:
+    def _transpose(self, source: Tensor, order: Sequence[int]) -> Tensor:
+        """A copy in square tiles, if a view's neighbours would lie far apart."""
+        long = [axis for axis, old in enumerate(order) if source.shape[old] > 1]
+        if source.shape[-1] > 1 or math.prod(source.shape) <= TURN:
+            return _transposed(source, order)
+        if (written := long[-1]) == (read := max(long, key=order.__getitem__)):
+            return _transposed(source, order)
+        view = _transposed(self.store(source), order)
+        (buffer, result), tile = self._blank(view.shape, view.dtype), [1] * len(view.shape)
+        tile[read] = min(view.shape[read], TURN // min(view.shape[written], FEW_LOADS))
+        tile[written] = min(view.shape[written], TURN // tile[read])
+        for index in tiles(self.code, view.shape, tuple(tile)):
+            buffer.store(self.code, flat(self.code, index, view.shape), view.at(self.code, index))
+        return result
+
+    def _reduce(self, name: str, terms: Tensor, axes: int, adjacent: bool) -> Tensor:
         buffer, result = self._blank(terms.shape[axes:], terms.dtype)
-        reduce(self.code, name, terms, axes, buffer)
+        reduce(self.code, name, terms, axes, buffer, adjacent)
         return result
 
     def _concatenate(self, parts: list[Tensor], axis: int, shape: Shape) -> Tensor:
         (buffer, result), first = self._blank(shape, parts[0].dtype), 0
-        for part in parts:
+        for part in filter(lambda part: part.shape[axis], parts):
             part.write(self.code, buffer, shape, (0,) * axis + (first,))
             first += part.shape[axis]
         return result
@@ -179,7 +233,8 @@ class Step:
         window = Window.of(operation, table.shape, inputs[1:], shape)
 
         def recipe(code: Code, index: Index) -> Vector:
-            return window.read(code, table.place, index)
+            found = window.read(code, table.place, index)
+            return window.kept(code, index, found, operation.params.get("fill_value"))
 
         return Tensor.of([table, *inputs[1:]], shape, table.dtype, recipe)
 
@@ -199,19 +254,43 @@ class Step:
         return table
 
     def _scan(self, operation: Operation, inputs: list[Tensor], lanes: int) -> list[Tensor]:
-        body = Program.of(operation.params["jaxpr"]).rewritten(in_simpler_terms)
-        fixed, length = len(inputs) - len(body.outputs), operation.params["length"]
-        stacked = (*operation.inputs, *operation.outputs), (*body.inputs, *body.outputs)
-        if not length or any(whole.shape != one.shape for whole, one in zip(*stacked, strict=True)):
-            raise Unsupported("an inner scan over arrays")
-        given = zip(body.inputs, inputs, strict=True)
-        apart = carried_apart(body, (value for value, tensor in given if tensor.shape[-1] > 1))
-        carried = zip(body.inputs[fixed:], inputs[fixed:], strict=True)
-        carry = [self.copy(tensor, lanes if value in apart else 1) for value, tensor in carried]
-        given = dict(zip(body.inputs, [*map(self.store, inputs[:fixed]), *carry], strict=True))
-        with self.code.loop(length):
-            Step(self.memory, body, given).emit(carry)
-        return carry
+        """Its inputs are fixed, carried or stacked, in that order, and its outputs the last two."""
+        body, length = Program.of(operation.params["jaxpr"]), operation.params["length"]
+        body = laid_out(body, body.downstream(body.inputs)).rewritten(in_simpler_terms)
+        carried, unstacked = (
+            sum(whole.shape == one.shape for whole, one in zip(*pair, strict=True))
+            for pair in ((operation.outputs, body.outputs), (operation.inputs, body.inputs))
+        )
+        if not length:
+            raise Unsupported("a scan of no steps")
+        given, olds = dict(zip(body.inputs, inputs, strict=True)), body.inputs[:unstacked]
+        olds = olds[unstacked - carried :]
+        apart = carried_apart(
+            body, olds, (x for x, tensor in given.items() if tensor.shape[-1] > 1)
+        )
+        given |= {x: self.store(tensor) for x, tensor in given.items() if x not in olds}
+        for old in olds:
+            others = *self.live.values(), *(given[x] for x in given if x is not old)
+            given[old] = self._writable(given[old], lanes if old in apart else 1, others)
+        stacks = [
+            self._blank((length, *x.shape, lanes if x in apart else 1), x.dtype)[1]
+            for x in body.outputs[carried:]
+        ]
+        with self.code.loop(length) as turn:
+            if operation.params["reverse"]:
+                turn = self.code.emit(f"sub nuw nsw i64 {length - 1}, {turn}")
+            now = Places(np.zeros(1, int), turn, length - 1)
+            rows = {x: given[x].row(now) for x in body.inputs[unstacked:]}
+            found = Step(self.memory, body, given | rows).emit([given[x] for x in olds])
+            for stack, tensor in zip(stacks, found, strict=True):
+                tensor.write(self.code, stack.place, stack.shape[1:], row=now)
+        return [*(given[x] for x in olds), *stacks]
+
+    def _writable(self, tensor: Tensor, lanes: int, others: Iterable[Tensor]) -> Tensor:
+        """`tensor` itself if it may change without harm to the `others`, or else a copy."""
+        ours = tensor.buffer in (*self.own, *self.carry) and tensor.shape[-1] == lanes
+        free = ours and not any(tensor.buffer in other.reads for other in others)
+        return tensor if free else self.copy(tensor, lanes)
 
     def _evict(self, buffer: Buffer, tensors: dict) -> None:
         """Copy those of `tensors` that read `buffer`, which is about to change."""
@@ -219,23 +298,27 @@ class Step:
             if buffer in tensor.reads:
                 tensors[key] = self.copy(tensor, tensor.shape[-1])
 
-    def _hand_over(self, carry: Sequence[Tensor], outputs: list[Tensor]) -> None:
+    def _hand_over(
+        self, carry: Sequence[Tensor], outputs: list[Tensor], others: list[Tensor]
+    ) -> list[Tensor]:
         """The largest go first, so that what has to step aside for them is small."""
-        waiting, self.held = dict(zip(carry, outputs, strict=True)), outputs
+        waiting: dict = dict(zip(carry, outputs, strict=True)) | dict(enumerate(others))
+        self.held = [*outputs, *others]
         for old in sorted(carry, key=lambda tensor: -math.prod(tensor.shape)):
             new, buffer = waiting.pop(old), old.place
             if new.buffer != buffer:
                 new = self.copy(new, new.shape[-1]) if buffer in new.skewed else new
                 self._evict(buffer, waiting)
                 new.write(self.code, buffer, old.shape)
+        return list(waiting.values())
 
 
-def carried_apart(body: Program, apart: Iterable[Value]) -> set[Value]:
+def carried_apart(body: Program, carry: list[Value], apart: Iterable[Value]) -> set[Value]:
     """The values of a loop's body that come to differ among runs, if the inputs `apart` do."""
     reached = body.downstream(apart)
-    carried = zip(body.inputs[len(body.inputs) - len(body.outputs) :], body.outputs, strict=True)
+    carried = zip(carry, body.outputs, strict=False)
     further = {old for old, new in carried if new in reached} - reached
-    return carried_apart(body, reached | further) if further else reached
+    return carried_apart(body, carry, reached | further) if further else reached
 
 
 def worth_storing(program: Program) -> set[Value]:
@@ -300,6 +383,10 @@ def _sliced(
         return places._replace(offsets=places.offsets + firsts.get(axis, 0))
 
     return source.view(shape, lambda code, at: tuple(moved(code, *each) for each in enumerate(at)))
+
+
+def _nothing(code: Code, index: Index) -> Vector:
+    raise Unsupported("an empty array")
 
 
 def _long(shape: Shape) -> list[int]:

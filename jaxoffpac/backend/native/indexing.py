@@ -7,11 +7,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
+from numpy.typing import ArrayLike
 
 from jaxoffpac.backend.native.arithmetic import compute, convert
 from jaxoffpac.backend.native.code import BOOL, INDEX, Code, Vector, filled
 from jaxoffpac.backend.native.programs import Operation, Unsupported
 from jaxoffpac.backend.native.tensors import (
+    FEW_LOADS,
     VECTOR,
     Buffer,
     Index,
@@ -25,7 +27,7 @@ from jaxoffpac.backend.native.tensors import (
 
 READS = "gather", "dynamic_slice"
 WRITES = "scatter", "scatter-add", "dynamic_update_slice"
-FEW_LOADS, COLUMNS = 8, 4
+COLUMNS = 4
 NOWHERE = np.iinfo(INDEX).max
 
 
@@ -64,13 +66,12 @@ class Window(NamedTuple):
             return Tensor.of(indices, (*spread, indices[0].shape[-1]), indices[0].dtype, recipe)
 
         mode = operation.params["mode"]
-        if mode == Mode.FILL_OR_DROP and operation.name == "gather":
-            raise Unsupported("a gather that fills")
         if operation.name == "scatter" and operation.params["update_jaxpr"] is not None:
             raise Unsupported("a scatter that applies a function")
         starts = {axis: component(number) for number, axis in enumerate(indexed)}
         # `x[i]` and its gradient promise to be in bounds. Beyond them XLA clips reads only.
-        return cls(table, starts, follows, shape, operation.name in WRITES and mode != Mode.CLIP)
+        drops = mode != Mode.CLIP if operation.name in WRITES else mode == Mode.FILL_OR_DROP
+        return cls(table, starts, follows, shape, drops)
 
     @property
     def run(self) -> int:
@@ -88,7 +89,7 @@ class Window(NamedTuple):
             return column
         parts = [index] if uniform(index) else pieces(index, self.run)
         if len(parts) > FEW_LOADS or not all(map(uniform, parts)):
-            return buffer.gather(code, self.places(code, index))
+            return buffer.gather(code, self._places(code, index))
         most = sum(self._room(axis) * self._stride(axis) for axis in self.starts)
         loaded = []
         for part in parts:
@@ -97,21 +98,21 @@ class Window(NamedTuple):
             loaded.append(buffer.load(code, within.plus(code, start)))
         return code.join(loaded)
 
-    def places(self, code: Code, index: Index) -> Vector:
-        """In the flattened table."""
-        places = code.binary(
-            "add", self._start(code, index), self._within(code, index).vector(code)
-        )
+    def kept(self, code: Code, index: Index, found: Vector, otherwise: ArrayLike) -> Vector:
+        """`found`, but `otherwise` where a slice is left out."""
         for axis, start in self.starts.items() if self.drops else ():
             first = start.at(code, index)
             fits = compute(code, "eq", BOOL, first, self._clipped(code, axis, first))
-            places = code.select(fits, places, filled(NOWHERE, places))
-        return places
+            found = code.select(fits, found, filled(otherwise, found))
+        return found
 
     def firsts(self) -> Tensor:
         """The place of each `run` of elements."""
-        shape = (*self.shape[:-2], 1, 1) if self.run > 1 else self.shape
-        return Tensor(shape, INDEX, self.places)
+
+        def recipe(code: Code, index: Index) -> Vector:
+            return self.kept(code, index, self._places(code, index), NOWHERE)
+
+        return Tensor((*self.shape[:-2], 1, 1) if self.run > 1 else self.shape, INDEX, recipe)
 
     def write(self, code: Code, buffer: Buffer, firsts: Tensor, amounts: Tensor, add: bool) -> None:
         """One `run` after another, since places may repeat."""
@@ -148,6 +149,10 @@ class Window(NamedTuple):
             places = (near.plus(code, Places(0 * offsets, row)) for row in rows)
             code.known[key] = code.join([buffer.load(code, each) for each in places])
         return code.shuffle(code.known[key], np.arange(firsts.length) * COLUMNS + column)
+
+    def _places(self, code: Code, index: Index) -> Vector:
+        """In the flattened table."""
+        return code.binary("add", self._start(code, index), self._within(code, index).vector(code))
 
     def _start(self, code: Code, index: Index) -> Vector:
         total = filled(0, Vector("", INDEX, len(index[-1].offsets)))

@@ -97,6 +97,10 @@ def _host() -> tuple[str, str]:
         return llvm.get_host_cpu_name(), ""
 
 
+def has_avx512() -> bool:
+    return "+avx512f" in _host()[1]
+
+
 def _machine(quick: bool) -> llvm.TargetMachine:
     processor, features = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())

@@ -12,18 +12,22 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
-from jaxoffpac.backend.native.arithmetic import in_simpler_terms
 from jaxoffpac.backend.native.code import Argument, Code, element
 from jaxoffpac.backend.native.compiler import Memory, Step
-from jaxoffpac.backend.native.programs import Operation, Program, Unsupported, Value
+from jaxoffpac.backend.native.products import laid_out
+from jaxoffpac.backend.native.programs import Program, Unsupported, Value
+from jaxoffpac.backend.native.rewrites import in_simpler_terms
 from jaxoffpac.backend.native.stages import SMALL, Arrays, Stages
 from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
 LARGEST_IN_LANES = 2**12
-# XLA's libraries are quicker at larger matrix products than this, unless all lanes share a factor.
-LARGEST_PRODUCT = 2**16
+# So it does if it multiplies matrices of its own, with more terms than this.
+LARGEST_PRODUCT_IN_LANES = 2**10
+# XLA's libraries are quicker at a larger product, and XLA's compiler at a longer step.
+LARGEST_PRODUCT = 2**23
+MOST_OPERATIONS = 6_000
 CACHE_LINE = 64
 # The most steps that one call from XLA takes.
 BLOCK = 2_048
@@ -59,11 +63,15 @@ def scan(
     """
     ticks = ticks_from(0, BLOCK)
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
-    if (lanes := _lanes(stages, runs)) == 1:
-        stages = stages._replace(whole=stages.whole.rewritten(_along_rows))
+    small = _fits_in_lanes(stages)
+    lanes = VECTOR if small and runs >= FEWEST_IN_LANES else 1
+    varying = stages.whole.downstream([*stages.carry, *stages.ticks])
+    stages = stages._replace(whole=laid_out(stages.whole, varying))
     apart, timed = stages.apart, stages.timed
-    # XLA works out step sizes, and a lone run's noise, a vector of steps at a time.
-    body, handed = stages.split(lambda x: x.size <= SMALL and (runs == 1 or x not in apart))
+    # XLA works out step sizes, and a lone small run's noise, a vector of steps at a time.
+    body, handed = stages.split(
+        lambda x: x.size <= SMALL and (x not in apart or (small and runs == 1))
+    )
 
     kernel = Kernel(lanes)
     for value in *stages.carry, *handed:
@@ -74,7 +82,7 @@ def scan(
 
     def given(values: list[Value], ticks: Arrays) -> dict[Value, Array]:
         found = stages.beforehand(values, settings, ticks)
-        return {x: _grouped(array, lanes) if x in apart else array for x, array in found.items()}
+        return {x: _words(_grouped(y, lanes) if x in apart else y) for x, y in found.items()}
 
     def take_block(number: Array, state: list[Array]) -> list[Array]:
         found = lasting | given(
@@ -87,8 +95,12 @@ def scan(
         return list(call(*state, *(found[value] for value in handed), count)[:-1])
 
     lasting = given([value for value in handed if value not in timed], ticks)
-    first = [_grouped(jnp.moveaxis(leaf, 0, -1), lanes) for leaf in carry]
+    first = [_words(_grouped(jnp.moveaxis(leaf, 0, -1), lanes)) for leaf in carry]
     last = jax.lax.fori_loop(0, -(-jnp.asarray(steps) // BLOCK), take_block, first)
+    last = [
+        jax.random.wrap_key_data(x, impl="threefry2x32") if _is_key(like) else x
+        for x, like in zip(last, carry, strict=True)
+    ]
     layout = "one run at a time" if lanes == 1 else f"{lanes} runs in each vector"
     return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last], layout
 
@@ -97,7 +109,9 @@ class Kernel:
     """The function that takes one group of runs through a block of steps."""
 
     def __init__(self, lanes: int) -> None:
-        self.lanes, self.memory = lanes, Memory(Code())
+        from jaxoffpac.backend.native import linking  # It needs llvmlite.
+
+        self.lanes, self.memory = lanes, Memory(Code(linking.has_avx512()))
         self.given: dict[Value, Tensor] = {}
         self.stacks: dict[Value, Tensor] = {}
         self.strides: list[int] = []
@@ -120,7 +134,7 @@ class Kernel:
         near = {x: Step(self.memory, body, {}).copy(given[x], self.lanes) for x in small}
         with code.loop(code.emit(f"zext i32 {count} to i64")) as step:
             now = Places(np.zeros(1, int), step, BLOCK - 1)
-            rows = {value: _row(stack, now) for value, stack in self.stacks.items()}
+            rows = {value: stack.row(now) for value, stack in self.stacks.items()}
             Step(self.memory, body, given | near | rows).emit([(given | near)[x] for x in carry])
         for value, tensor in near.items():
             tensor.write(code, given[value].place, tensor.shape)
@@ -137,42 +151,39 @@ class Kernel:
             # The odd line keeps arrays of one size from competing for the same places in the cache.
             scratch += (math.ceil(_bytes(buffer) / CACHE_LINE) + 1) * CACHE_LINE
         pointers = ", ".join(f"ptr noalias {buffer.pointer}" for buffer in self.memory.arguments)
-        wide = " ".join(f'"{x}-vector-width"="{32 * VECTOR}"' for x in ("min-legal", "prefer"))
-        text = self.memory.code.function(f"internal void @kernel({pointers}) noinline {wide}")
+        text = self.memory.code.function(f"internal void @kernel({pointers}) noinline")
         return linking.register(text, places, groups), max(scratch, 1)
 
 
-def _lanes(stages: Stages, runs: int) -> int:
-    apart = stages.apart
-    fits = max(value.size for value in apart) <= LARGEST_IN_LANES
-    lanes = VECTOR if fits and runs >= FEWEST_IN_LANES else 1
-    for operation in stages.whole.operations:
-        large = operation.name == "dot_general" and operation.work > LARGEST_PRODUCT
-        if large and (lanes == 1 or apart.issuperset(operation.inputs)):
-            raise Unsupported("a large matrix product")
-    return lanes
+def _fits_in_lanes(stages: Stages) -> bool:
+    """Refuses a step that is better left to XLA."""
+    apart, operations = stages.apart, [each for each, _ in stages.whole.nested()]
+    if len(operations) > MOST_OPERATIONS:
+        raise Unsupported(f"a step of more than {MOST_OPERATIONS:,} operations")
+    products = [each for each in operations if each.name == "dot_general"]
+    if any(each.work > LARGEST_PRODUCT for each in products):
+        raise Unsupported("a large matrix product")
+    shared = set(stages.whole.reads()) - apart
+    own = (each.work for each in products if shared.isdisjoint(each.inputs))
+    largest = max(value.size for value in apart)
+    return largest <= LARGEST_IN_LANES and max(own, default=0) <= LARGEST_PRODUCT_IN_LANES
 
 
-def _along_rows(operation: Operation) -> Callable[..., Array] | None:
-    """A product with a tall matrix, as one with its transpose, whose rows fill vectors."""
-    if operation.name != "dot_general":
-        return None
-    (left, right), batched = operation.params["dimension_numbers"]
-    shape, dtype = operation.inputs[1].shape, operation.outputs[0].dtype
-    if batched[0] or len(shape) != 2 or tuple(right) != (1,) or shape[0] < VECTOR:
-        return None
-    return lambda x, y: jax.lax.dot_general(x, y.T, ((left, (0,)), batched), "highest", dtype)
+def _is_key(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _words(array: Array) -> Array:
+    return jax.random.key_data(array) if _is_key(array) else array
 
 
 def _grouped(array: Array, lanes: int) -> Array:
     """From (..., runs) to (groups, ..., lanes). Copies of the last run fill the last group."""
-    spare = jnp.repeat(array[..., -1:], -array.shape[-1] % lanes, -1)
-    return jnp.moveaxis(jnp.append(array, spare, -1).reshape(*array.shape[:-1], -1, lanes), -2, 0)
+    if spare := -array.shape[-1] % lanes:
+        copies = jnp.broadcast_to(array[..., -1:], (*array.shape[:-1], spare))
+        array = jnp.concatenate([array, copies], -1)
+    return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, lanes), -2, 0)
 
 
 def _bytes(buffer: Buffer) -> int:
     return buffer.size * buffer.dtype.itemsize
-
-
-def _row(stack: Tensor, now: Places) -> Tensor:
-    return stack.view(stack.shape[1:-1], lambda _, index: (now.pick(0 * index[-1].offsets), *index))

@@ -1,8 +1,10 @@
 """A traced function as a flat list of operations, which can be split up and run in other ways."""
 
+import copy
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -13,6 +15,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"}
 CALLS |= dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 HINTS = "stop_gradient", "optimization_barrier", "copy", "reshard"
+# How one of `jax.random`'s default keys is held.
+KEY = np.dtype(np.uint64)
 
 
 class Unsupported(Exception):
@@ -24,8 +28,9 @@ class Value:
 
     def __init__(self, like: Var | Literal, literal: np.ndarray | None = None) -> None:
         self.shape: tuple[int, ...] = getattr(like.aval, "shape", ())
-        self.dtype: np.dtype = getattr(like.aval, "dtype", np.dtype("V"))
-        self.size, self.literal = math.prod(self.shape), literal
+        self.traced_dtype = getattr(like.aval, "dtype", np.dtype("V"))
+        self.dtype: np.dtype = KEY if self.traced_dtype.name == "key<fry>" else self.traced_dtype
+        self.size, self.ndim, self.literal = math.prod(self.shape), len(self.shape), literal
 
 
 class Operation(NamedTuple):
@@ -51,8 +56,8 @@ class Operation(NamedTuple):
         return results if self.primitive.multiple_results else [results]
 
 
-Rewrite = Callable[[Operation], Callable[..., Array] | None]
-"""Gives a function to trace in the place of an operation with one result, or nothing."""
+Rewrite = Callable[[Operation], Callable | None]
+"""Gives a function to trace in the place of an operation, or nothing."""
 
 
 class Program(NamedTuple):
@@ -72,19 +77,29 @@ class Program(NamedTuple):
         return cls(inputs, flat.operations, outputs, flat.constants).giving(outputs)
 
     def rewritten(self, rewrite: Rewrite) -> Self:
-        operations, new = [], dict[Value, Value]()
+        operations, new, constants = [], dict[Value, Value](), dict(self.constants)
         for operation in self.operations:
             inputs = [new.get(value, value) for value in operation.inputs]
-            if function := rewrite(operation):
-                shapes = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs)
-                inner = Program.of(jax.make_jaxpr(function)(*shapes)).rewritten(rewrite)
-                new |= zip(inner.inputs, inputs, strict=True)
+            if rewrite(operation):
+                inner = _traced(rewrite, _Kind(operation))
+                own = dict(zip(inner.inputs, inputs, strict=True))
                 for each in inner.operations:
-                    operations.append(each._replace(inputs=[new.get(x, x) for x in each.inputs]))
-                new[operation.outputs[0]] = new.get(inner.outputs[0], inner.outputs[0])
+                    own |= {value: copy.copy(value) for value in each.outputs}
+                    renamed = ([own.get(x, x) for x in xs] for xs in (each.inputs, each.outputs))
+                    operations.append(Operation(each.primitive, each.params, *renamed))
+                new |= zip(operation.outputs, (own.get(x, x) for x in inner.outputs), strict=True)
+                constants |= inner.constants
             else:
                 operations.append(operation._replace(inputs=inputs))
-        return self._replace(operations=operations, outputs=[new.get(x, x) for x in self.outputs])
+        return type(self)(self.inputs, operations, [new.get(x, x) for x in self.outputs], constants)
+
+    def nested(self) -> Iterator[tuple[Operation, int]]:
+        """Each operation, with those of inner scans, and how many times it is carried out."""
+        for operation in self.operations:
+            yield operation, 1
+            if operation.name == "scan":
+                for each, times in Program.of(operation.params["jaxpr"]).nested():
+                    yield each, times * operation.params["length"]
 
     def giving(self, outputs: Sequence[Value]) -> Self:
         """Only the operations that lead to `outputs`."""
@@ -125,6 +140,34 @@ class Program(NamedTuple):
         return read(self.outputs)
 
 
+class _Kind:
+    """An operation, which equals any other that does the same to arrays of the same types."""
+
+    def __init__(self, operation: Operation) -> None:
+        types = ((x.shape, x.traced_dtype) for x in operation.inputs)
+        self.operation = operation
+        self.key = operation.name, *types, *_identity(operation.params)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self.key == other.key
+
+
+@functools.lru_cache(1_024)
+def _traced(rewrite: Rewrite, kind: _Kind) -> Program:
+    shapes = (jax.ShapeDtypeStruct(x.shape, x.traced_dtype) for x in kind.operation.inputs)
+    function = cast(Callable, rewrite(kind.operation))
+    return Program.of(jax.make_jaxpr(function)(*shapes)).rewritten(rewrite)
+
+
+def _identity(params: dict) -> Iterator[Hashable]:
+    """Printing a jaxpr would be slow."""
+    for name, value in params.items():
+        yield id(value) if name in ("jaxpr", "branches") or hasattr(value, "eqns") else repr(value)
+
+
 class _Flattener:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
@@ -141,7 +184,7 @@ class _Flattener:
         def read(atom: Var | Literal) -> Value:
             match atom:
                 case Literal(val=number):
-                    literal = np.asarray(number, Value(atom).dtype)
+                    literal = np.asarray(number, Value(atom).traced_dtype)
                     key = literal.dtype, literal.shape, literal.tobytes()
                     return self._seen.setdefault(key, [Value(atom, literal)])[0]
             return values[atom]
@@ -163,7 +206,7 @@ class _Flattener:
                 return self.call(params["branches"][fits.index(True)], inputs[1:])
         if type(equation.primitive).get_bind_params is not Primitive.get_bind_params:
             raise Unsupported(name)  # It cannot be bound again from its parameters.
-        key = name, *inputs, *(id(x) if hasattr(x, "eqns") else repr(x) for x in params.values())
+        key = name, *inputs, *_identity(params)
         if key not in self._seen:
             self._seen[key] = list(map(Value, equation.outvars))
             self.operations.append(Operation(equation.primitive, params, inputs, self._seen[key]))

@@ -16,15 +16,19 @@ from jaxoffpac.backend.native.tensors import (
     VECTOR,
     Buffer,
     Index,
+    Shape,
     Tensor,
     count,
     flat,
     pick,
     pieces,
+    tile_of,
+    tiles,
     turns,
 )
 
-REDUCTIONS = {f"reduce_{x}": x for x in ("max", "min", "and", "or")} | {"reduce_sum": "add"}
+REDUCTIONS = {f"reduce_{x}": x for x in ("max", "min", "and", "or")}
+REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 # Partial results that fit in registers, and results that are worked out together to share loads.
 REGISTERS, TOGETHER = 16, 8
 # An addition takes this many cycles, in each of which another can start.
@@ -33,18 +37,29 @@ CHAINS = 4
 SHORTEST = 4
 
 
-def reduce(code: Code, name: str, terms: Tensor, axes: int, into: Buffer) -> None:
-    """Combine `terms` along their first `axes` axes with the operation `name`."""
+def reduce(code: Code, name: str, terms: Tensor, axes: int, into: Buffer, adjacent: bool) -> None:
+    """Combine `terms` along their first `axes` axes with the operation `name`.
+
+    `adjacent` says that the terms along the last of those axes lie side by side in memory.
+    """
     over, shape = terms.shape[:axes], terms.shape[axes:]
-    results = math.prod(shape[:-1])
-    # With too few results to fill a vector, each keeps a vector's worth of partial ones.
-    depth = VECTOR if results < VECTOR else 1
-    chains = CHAINS if VECTOR <= results < CHAINS * VECTOR and math.prod(over) > VECTOR else 1
-    packed = math.prod(shape) < VECTOR
+    results, across = math.prod(shape[:-1]), adjacent and over[-1] >= VECTOR
+    # Then, or with too few results to fill a vector, each keeps a vector's worth of partial ones.
+    depth = VECTOR if across or results < VECTOR else 1
+    chains = CHAINS if depth == 1 and results < CHAINS * VECTOR < CHAINS * math.prod(over) else 1
+    packed = math.prod(shape) < VECTOR or (across and shape[-1] == 1)
     together = min(REGISTERS // min(depth * chains, math.prod(over)), TOGETHER)
-    for turn in turns(code, shape, VECTOR * together):
-        partials, parts = Partials(code, name, terms), pieces(turn, 1 if packed else VECTOR)
-        for some in turns(code, over, depth * (4 if chains == 1 else 2 * chains)):
+    tile, unrolled = tile_of(shape, VECTOR * together), 4 if chains == 1 else 2 * chains
+    blocked = terms.factors and depth == chains == shape[-1] == 1 and shape[-2] >= VECTOR
+    if blocked:
+        tile = _register_tile(code, shape)
+    if (blocked and math.prod(tile[:-2]) > 1) or (packed and results >= SHORTEST):
+        unrolled = 1
+    for turn in tiles(code, shape, tile):
+        rows = pieces(turn, len(set(turn[-2].offsets))) if blocked else [turn]
+        parts = [part for row in rows for part in pieces(row, 1 if packed else VECTOR)]
+        partials = Partials(code, name, terms)
+        for some in turns(code, over, depth * unrolled):
             for number, piece in enumerate(pieces(some, depth)):
                 for place, which in enumerate([piece] if packed else pieces(piece, 1)):
                     for part, index in enumerate(parts):
@@ -54,6 +69,14 @@ def reduce(code: Code, name: str, terms: Tensor, axes: int, into: Buffer) -> Non
             into.store(code, flat(code, turn, shape), partials.packed_totals())
         for part, index in enumerate([] if packed else parts):
             into.store(code, flat(code, index, shape), partials.total(part))
+
+
+def _register_tile(code: Code, shape: Shape) -> Shape:
+    """A block of a product's results that stays in registers, and uses each load several times."""
+    vectors, widest = (REGISTERS, 4) if code.avx512 else (REGISTERS // 4, 1)
+    width = min(shape[-2], widest * VECTOR)
+    rows = min(vectors // math.ceil(width / VECTOR), TOGETHER)
+    return *tile_of(shape[:-2], rows), width, 1
 
 
 class Partials:
@@ -104,6 +127,8 @@ class Partials:
 
 
 def _neutral(name: str, dtype: np.dtype) -> float:
+    if name == "mul":
+        return 1
     if name in ("add", "or", "and") or dtype.kind == "b":
         return -1 if name in ("and", "min") else 0
     whole = dtype.kind != "f"

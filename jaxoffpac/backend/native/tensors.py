@@ -16,6 +16,8 @@ from jaxoffpac.backend.native.code import BOOL, BYTE, INDEX, Code, Vector, const
 VECTOR = 16
 # Numbers that one turn of a loop writes.
 TURN = 4 * VECTOR
+# Up to this many loads are quicker than a gather.
+FEW_LOADS = 8
 
 Shape = tuple[int, ...]
 
@@ -68,20 +70,35 @@ def pieces(index: Index, length: int = VECTOR) -> list[Index]:
 
 
 def turns(code: Code, shape: Shape, size: int = TURN) -> Iterator[Index]:
-    """Indices of up to `size` elements that cover `shape`. Each comes inside the loops for it."""
-    if math.prod(shape) <= size:
+    """Indices of up to `size` neighbouring elements that cover `shape`."""
+    return tiles(code, shape, tile_of(shape, size))
+
+
+def tile_of(shape: Shape, size: int) -> Shape:
+    """The last axes of `shape` whole, and as much of the one before as `size` elements allow."""
+    return tuple(
+        min(max(size // math.prod(shape[axis + 1 :]), 1), length)
+        for axis, length in enumerate(shape)
+    )
+
+
+def tiles(code: Code, shape: Shape, tile: Shape) -> Iterator[Index]:
+    """Indices of the shape `tile`, or less, that cover `shape`. Each comes inside its loops."""
+    if tile == shape:
         yield tuple(Places(axis.ravel()) for axis in np.indices(shape))
         return
-    rows = max(size // math.prod(shape[1:]), 1)
-    whole = shape[0] // rows * rows
+    rows, whole = tile[0], shape[0] // tile[0] * tile[0]
 
     def within(first: Places) -> Iterator[Index]:
-        for rest in turns(code, shape[1:], size):
+        for rest in tiles(code, shape[1:], tile[1:]):
             outer, inner = np.indices((len(first.offsets), count(rest))).reshape(2, -1)
             yield first.pick(outer), *pick(rest, inner)
 
-    with code.loop(whole, rows) as counter:
-        yield from within(Places(np.arange(rows), counter, whole - rows))
+    if whole == rows:
+        yield from within(Places(np.arange(rows)))
+    else:
+        with code.loop(whole, rows) as counter:
+            yield from within(Places(np.arange(rows), counter, whole - rows))
     if whole < shape[0]:
         yield from within(Places(np.arange(whole, shape[0])))
 
@@ -113,14 +130,16 @@ class Buffer(NamedTuple):
         """Neighbours are loaded together, and then put in order."""
         offsets, low, high = places.offsets, places.offsets.min(), places.offsets.max() + 1
         if high - low > TURN:
-            return self.gather(code, places.vector(code))
+            wanted, order = np.unique(offsets, return_inverse=True)
+            if len(runs := _runs(wanted)) > min(FEW_LOADS, len(offsets) // 2):
+                return self.gather(code, places.vector(code))
+            loaded = [self._load_run(code, places.base, wanted[run[0]], len(run)) for run in runs]
+            return self._loaded(code, code.shuffle(code.join(loaded), order))
         if 1 < high - low != len(offsets):
             # Whole vectors, which other patterns over the same numbers can share.
             low, high = low - low % VECTOR, min(high + -high % VECTOR, self.size - places.most)
-        window = Vector("", self.kept_as, high - low)
-        address = self.address(code, places.base, low)
-        name = code.emit(f"load {window.type}, ptr {address}, align {self.dtype.itemsize}")
-        return self._loaded(code, code.shuffle(window._replace(name=name), offsets - low))
+        window = self._load_run(code, places.base, low, high - low)
+        return self._loaded(code, code.shuffle(window, offsets - low))
 
     def gather(self, code: Code, places: Vector) -> Vector:
         like, length = Vector("poison", self.kept_as, places.length), places.length
@@ -132,14 +151,24 @@ class Buffer(NamedTuple):
 
     def store(self, code: Code, places: Places, vector: Vector) -> None:
         vector = code.cast("zext", vector, BYTE) if self.dtype == BOOL else vector
-        gaps = np.flatnonzero(np.diff(places.offsets) != 1) + 1
-        for together in np.split(np.arange(vector.length), gaps):
+        for together in _runs(places.offsets):
             address = self.address(code, places.base, int(places.offsets[together[0]]))
             part = code.shuffle(vector, together)
             code.act(f"store {part}, ptr {address}, align {self.dtype.itemsize}")
 
+    def _load_run(self, code: Code, base: str, offset: int, length: int) -> Vector:
+        like, address = Vector("", self.kept_as, length), self.address(code, base, offset)
+        name = code.emit(f"load {like.type}, ptr {address}, align {self.dtype.itemsize}")
+        return like._replace(name=name)
+
     def _loaded(self, code: Code, vector: Vector) -> Vector:
         return code.cast("trunc", vector, BOOL) if self.dtype == BOOL else vector
+
+
+def _runs(offsets: np.ndarray) -> list[np.ndarray]:
+    """The elements, split wherever their offsets do not follow one another."""
+    gaps = np.flatnonzero(offsets[1:] - offsets[:-1] != 1) + 1
+    return np.split(np.arange(len(offsets)), gaps) if len(gaps) else [np.arange(len(offsets))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,10 +238,23 @@ class Tensor:
         view = Tensor.of([self], (*shape, self.shape[-1]), self.dtype, recipe)
         return replace(view, factors=tuple(factor.along(shape, axes) for factor in self.factors))
 
-    def write(self, code: Code, buffer: Buffer, shape: Shape, corner: Shape = ()) -> None:
-        """Store it in an array of `shape`, with its first element at `corner`."""
-        first = sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(corner))
+    def row(self, at: Places) -> "Tensor":
+        """The view of one place along its first axis."""
+        return self.view(
+            self.shape[1:-1], lambda _, index: (at.pick(0 * index[-1].offsets), *index)
+        )
+
+    def write(
+        self,
+        code: Code,
+        buffer: Buffer,
+        shape: Shape,
+        corner: Shape = (),
+        row: Places | None = None,
+    ) -> None:
+        """Store it in an array of `shape`, or in one `row` of a stack of them, from `corner` on."""
+        offset = sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(corner))
+        first = row.times(code, math.prod(shape)) if row else Places(np.array([offset]))
         for turn in turns(code, (*self.shape[:-1], shape[-1])):
             for index, vector in [(index, self.at(code, index)) for index in pieces(turn)]:
-                places = flat(code, index, shape)
-                buffer.store(code, places._replace(offsets=places.offsets + first), vector)
+                buffer.store(code, flat(code, index, shape).plus(code, first), vector)

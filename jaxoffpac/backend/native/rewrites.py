@@ -1,0 +1,116 @@
+"""Operations that have no instructions of their own, in terms of those that do."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jaxoffpac.backend.native import elementary, keys
+from jaxoffpac.backend.native.programs import Operation, Program, Unsupported
+from jaxoffpac.backend.sampling import take
+
+# A cumulative sum or product takes the square of its length here.
+LONGEST_CUMULATIVE = 64
+# Every branch of a `cond` is worked out, as under `vmap`. This is the most work that one may be.
+LARGEST_BRANCH = 2**15
+CUMULATIVE = {"cumsum": (jnp.sum, 0), "cumprod": (jnp.prod, 1)}
+PLAIN: dict[str, Callable[..., Array]] = {
+    "rsqrt": lambda x: 1 / lax.sqrt(x),
+    "square": lambda x: x * x,
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "not": lambda x: x ^ np.array(-1).astype(x.dtype),
+    "is_finite": lambda x: abs(x) < np.inf,
+    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, np.array(-1).astype(x.dtype), x)),
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "le_to": lambda x, y: _rank(x) <= _rank(y),
+    "lt_to": lambda x, y: _rank(x) < _rank(y),
+}
+
+
+def in_simpler_terms(operation: Operation) -> Callable | None:
+    name, params, result = operation.name, operation.params, operation.outputs[0]
+    if name in elementary.FUNCTIONS and result.dtype == np.float32:
+        return elementary.FUNCTIONS[name]
+    match name:
+        case "integer_pow" if params["y"] != 0:
+            return functools.partial(_power, exponent=params["y"])
+        case "argmax" | "argmin":
+            extreme = jnp.max if name == "argmax" else jnp.min
+            return functools.partial(_place_of, extreme, axis=params["axes"][0], dtype=result.dtype)
+        case "cumsum" | "cumprod" if result.shape[params["axis"]] <= LONGEST_CUMULATIVE:
+            options = {"axis": params["axis"], "reverse": params["reverse"]}
+            return functools.partial(_cumulative, *CUMULATIVE[name], **options)
+        case "pad" if not any(between for *_, between in params["padding_config"]):
+            return functools.partial(_pad, widths=params["padding_config"])
+        case "rev":
+            return functools.partial(_reversed, axes=params["dimensions"])
+        case "select_n" if operation.inputs[0].dtype != bool:
+            return _select
+        case "cond":
+            return functools.partial(_every_branch, params["branches"])
+        case "random_split":
+            return functools.partial(keys.split, shape=params["shape"])
+        case "random_bits":
+            return functools.partial(keys.bits, shape=params["shape"], dtype=result.dtype)
+    return PLAIN.get(name)
+
+
+def _power(x: Array, exponent: int) -> Array:
+    product = functools.reduce(lax.mul, [x] * abs(exponent))
+    return product if exponent > 0 else 1 / product
+
+
+def _rank(x: Array) -> Array:
+    """Integers in the order in which XLA sorts `x`."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _place_of(extreme: Callable[..., Array], x: Array, axis: int, dtype: np.dtype) -> Array:
+    best = (x == extreme(x, axis, keepdims=True)) | (x != x)
+    return jnp.where(best, lax.broadcasted_iota(dtype, x.shape, axis), x.shape[axis]).min(axis)
+
+
+def _cumulative(
+    combine: Callable[..., Array], neutral: int, x: Array, axis: int, reverse: bool
+) -> Array:
+    shape = (*x.shape, x.shape[axis])
+    term, result = (lax.broadcasted_iota(np.int32, shape, along) for along in (axis, x.ndim))
+    counted = term >= result if reverse else term <= result
+    terms = jnp.where(counted, x[..., None], np.array(neutral, x.dtype))
+    return jnp.moveaxis(combine(terms, axis, x.dtype), -1, axis)
+
+
+def _pad(x: Array, filling: Array, widths: tuple[tuple[int, int, int], ...]) -> Array:
+    for axis, (before, after, _) in enumerate(widths):
+        shapes = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after))
+        first, last = (jnp.full(shape, filling) for shape in shapes)
+        x = jnp.concatenate([part for part in (first, x, last) if part.size], axis)
+        x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
+    return x
+
+
+def _reversed(x: Array, axes: tuple[int, ...]) -> Array:
+    for axis in axes:
+        backwards = x.shape[axis] - 1 - lax.iota(np.int32, x.shape[axis])
+        x = jnp.moveaxis(take(jnp.moveaxis(x, axis, 0), backwards), 0, axis)
+    return x
+
+
+def _select(which: Array, chosen: Array, *others: Array) -> Array:
+    for number, other in enumerate(others, 1):
+        chosen = lax.select(which >= number, other, chosen)
+    return chosen
+
+
+def _every_branch(branches: tuple[ClosedJaxpr, ...], which: Array, *operands: Array) -> list[Array]:
+    for branch in branches:
+        if sum(times * each.work for each, times in Program.of(branch).nested()) > LARGEST_BRANCH:
+            raise Unsupported("a cond with a long branch")
+    results = zip(*(jaxpr_as_fun(branch)(*operands) for branch in branches), strict=True)
+    return [_select(which, *cases) for cases in results]
