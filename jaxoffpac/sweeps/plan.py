@@ -70,7 +70,8 @@ def _cpu_tile(runs: int, bytes_per_run: int) -> int:
     """As many runs as stay in cache, in whole vectors where that wastes little."""
     tile = _even_share(runs, int(np.clip(CPU_CACHE_BYTES // bytes_per_run, 1, CPU_MAX_TILE)))
     whole = math.ceil(tile / VECTOR) * VECTOR
-    return whole if tile >= FEWEST_IN_LANES and -runs % whole <= MOST_PADDING * runs else tile
+    in_lanes = tile >= FEWEST_IN_LANES and VECTOR * bytes_per_run <= 2 * CPU_CACHE_BYTES
+    return whole if in_lanes and -runs % whole <= MOST_PADDING * runs else tile
 
 
 def _even_share(total: int, most: int) -> int:

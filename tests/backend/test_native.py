@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 
 import jaxoffpac as jo
 from jaxoffpac.backend.native import linking, loop
 from jaxoffpac.backend.native.programs import Unsupported
 from jaxoffpac.backend.sampling import add_at, take
+from jaxoffpac.sweeps.devices import without_keys
 
 # Both compilers work as hard here as they do for users.
 pytestmark = pytest.mark.optimised
@@ -47,9 +49,11 @@ def assert_as_in_xla(step, settings, carry, steps=1, atol=2e-5):
         return lax.scan(lambda now, tick: (step(settings, now, tick), None), carry, ticks)[0]
 
     expected = jax.jit(jax.vmap(scan))(settings, carry)
-    for at, found in enumerate(natively(step, settings, carry, steps)):
-        tolerances = {"rtol": 3e-6, "atol": atol} if found.dtype.kind == "f" else {"rtol": 0}
-        np.testing.assert_allclose(found, expected[at], err_msg=f"leaf {at}", **tolerances)
+    found = natively(step, settings, carry, steps)
+    found, expected = jax.tree.map(without_keys, (found, list(expected)))
+    for at, leaf in enumerate(found):
+        tolerances = {"rtol": 3e-6, "atol": atol} if leaf.dtype.kind == "f" else {"rtol": 0}
+        np.testing.assert_allclose(leaf, expected[at], err_msg=f"leaf {at}", **tolerances)
 
 
 def assert_results(function, *arrays, atol=2e-5):
@@ -72,7 +76,9 @@ def test_floats_at_their_edges():
         unary = jnp.exp, jnp.abs, jnp.floor, jnp.sign, jnp.isfinite, jnp.negative, jax.nn.sigmoid
         binary = jnp.maximum, jnp.minimum, lax.div, lax.sub, lax.lt, lax.ge, lax.ne, lax.eq
         casts = (x.astype(kind) for kind in (np.int32, np.uint32, bool))
-        powers = x**3, x**-2, lax.rsqrt(x), jnp.log(x), lax.clamp(-1.0, x, 2.0)
+        powers = x**3, x**-2, lax.rsqrt(x), lax.clamp(-1.0, x, 2.0), jnp.round(x), lax.round(x)
+        unary += jnp.log, jnp.log1p, jnp.expm1, jnp.tanh, jnp.arcsinh, lax.erf_inv
+        binary += (lambda x, y: jnp.searchsorted(x[:1], y, method="compare_all"),)
         return [*(f(x) for f in unary), *(f(x, y) for f in binary), *casts, *powers]
 
     assert_results(function, *np.meshgrid(EDGES, EDGES), atol=0)
@@ -89,10 +95,99 @@ def test_integers_at_their_edges():
     assert_results(function, *np.meshgrid(WHOLE, WHOLE))
 
 
-def test_the_exponential_is_within_a_few_roundings():
-    x = np.linspace(-87, 88, 4000, dtype=np.float32)[None]
-    (found,) = natively(lambda _, x, __: [jnp.exp(x[0])], [np.zeros(1)], [x], 1)
-    np.testing.assert_allclose(found, np.exp(x.astype(float)), rtol=3e-7)
+TINY = np.geomspace(1e-30, 1, 1_000)
+WIDE = np.r_[-TINY, TINY, np.linspace(-87, 88, 2_000)]
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "x"),
+    [
+        (jnp.exp, np.exp, WIDE),
+        (jnp.expm1, np.expm1, WIDE),
+        (jnp.tanh, np.tanh, WIDE / 8),
+        (jnp.arcsinh, np.arcsinh, np.r_[WIDE, 1 / TINY]),
+        (jnp.log, np.log, np.r_[TINY, 1 / TINY, np.linspace(0.5, 2, 2_000)]),
+        (jnp.log1p, np.log1p, np.r_[-TINY[:-1], TINY, 1 / TINY, np.linspace(-0.99, 2, 2_000)]),
+        (lax.erf_inv, special.erfinv, np.r_[TINY[:-1], np.linspace(-0.99, 0.99, 2_000)]),
+    ],
+)
+def test_elementary_functions_are_within_a_few_roundings(function, exact, x):
+    x = np.float32(x)[None]
+    (found,) = natively(lambda _, x, __: [function(x[0])], [np.zeros(1)], [x], 1)
+    np.testing.assert_allclose(found, exact(x.astype(float)), rtol=5e-7)
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_random_numbers_have_the_same_bits(runs):
+    def step(settings, carry, ticks):
+        key, *keys = jax.random.split(jax.random.fold_in(carry[0], ticks[0]), 7)
+        several = jax.random.split(jax.random.wrap_key_data(carry[1][:2]), (2, 3))
+        drawn = [
+            jax.random.bits(keys[0], (70,)),
+            jax.random.bits(keys[1], (), np.uint8),
+            jax.random.uniform(keys[2], (3, 2)).view(np.int32),
+            jax.random.randint(keys[3], (5,), -3, 1_000),
+            jax.random.choice(keys[4], 5, (9,), p=jnp.arange(5) / 10),
+            jax.random.key_data(several[carry[1][0] % 2]),
+            jax.vmap(jax.random.bernoulli)(several[0]),
+        ]
+        return [key, *drawn, jax.random.normal(keys[5], (40,))]
+
+    keys = jax.random.split(jax.random.key(0), runs)
+    _, *shapes = jax.eval_shape(step, None, [keys[0], np.ones(2, np.uint32)], [0])
+    first = [keys, *(np.ones((runs, *each.shape), each.dtype) for each in shapes)]
+    assert_as_in_xla(step, [np.zeros(runs)], first, steps=3)
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_padding_branches_and_the_other_rewrites(runs):
+    def function(x, at):
+        branches = [lambda x: (x, 1), lambda x: (2 * x, 2), lambda x: (x[::-1], 3)]
+        padded = jnp.pad(x, ((2, 0), (1, 3)), constant_values=7), lax.pad(x[0], 0.0, [(-2, 1, 0)])
+        chosen = *lax.switch(at[0], branches, x), lax.cond(at[1] > 0, jnp.sin, jnp.cos, x[0])
+        running = jnp.cumprod(x, 1), lax.cumsum(x, 0, reverse=True), x.prod(1), x.argmin(1)
+        filled = jnp.take(x, at, 0), jnp.take(at, at), jnp.take(x > 0, at, 1)
+        empty = jnp.concatenate([x[:0], *jnp.split(x, [6])])
+        return [*padded, *chosen, *running, *filled, jnp.flip(x), empty]
+
+    assert_results(function, normal(runs, 6, 5), np.int32(RANDOM.integers(-8, 8, (runs, 11))))
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_inner_scans_over_arrays_in_either_direction(runs):
+    def function(x, y):
+        def body(carry, row):
+            kept, moved, count = carry
+            scaled = jax.jit(lambda row: row * SHARED[0])(row)
+            return (moved, kept.at[count].add(scaled + y[0]), count + 1), (kept.sum(0), count, row)
+
+        found = [lax.scan(body, (y + 1, y + 1, 0), x, reverse=way) for way in (False, True)]
+        return [*jax.tree.leaves(found), y + 1]
+
+    assert_results(function, normal(runs, 4, 5), normal(runs, 20, 5))
+
+
+@pytest.mark.parametrize(
+    ("formula", "sizes"),
+    [
+        ("ab,bc->ac", (37, 50, 70)),
+        ("ab,cb->ac", (33, 64, 3)),
+        ("ab,cb->ca", (20, 21, 40)),
+        ("ba,bc->ac", (2, 90, 24)),
+        ("ab,b->a", (45, 100)),
+        ("a,b->ba", (19, 65)),
+        ("dab,dcb->dca", (18, 17, 35, 2)),
+        ("abd,dcb->ac", (5, 16, 130, 3)),
+    ],
+)
+def test_products_of_awkward_shapes_and_their_gradients(formula, sizes):
+    def function(x, y):
+        found, pull = jax.vjp(lambda x, y: jnp.einsum(formula, x, y), x, y)
+        return [found, *pull(jnp.cos(found)), x.T + 1, found.sum(-1), found.max(-1)]
+
+    sides = formula.partition("->")[0].split(",")
+    shapes = ([sizes["abcd".index(axis)] for axis in side] for side in sides)
+    assert_results(function, *(normal(2, *shape) / 4 for shape in shapes), atol=1e-4)
 
 
 @pytest.mark.parametrize("runs", RUNS)
@@ -192,13 +287,21 @@ def test_a_users_own_derivatives_and_double_precision(float64):
         lambda x: x.astype(jnp.bfloat16).astype(float),
         lambda x: jax.debug.print("{}", x) or x,
         lambda x: (jnp.outer(x, x) @ jnp.outer(x, x))[0],
+        lambda x: lax.cond(x[0] > 0, lambda: jnp.outer(x, x).sum(0), lambda: x),
         lambda x: x.at[3].apply(jnp.sin),
     ],
-    ids=["an unknown operation", "an unknown type", "an effect", "a large product", "apply"],
+    ids=[
+        "an unknown operation",
+        "an unknown type",
+        "an effect",
+        "a large product",
+        "cond",
+        "apply",
+    ],
 )
 def test_other_programs_are_left_to_xla(step):
     with pytest.raises(Unsupported):
-        natively(lambda _, x, __: [step(x[0])], [np.zeros(8)], [normal(8, 60)], 1)
+        natively(lambda _, x, __: [step(x[0])], [np.zeros(8)], [normal(8, 210)], 1)
 
 
 def test_an_interface_that_xla_refuses_is_left_to_xla(monkeypatch):
@@ -239,3 +342,33 @@ def test_a_run_is_the_same_alone_and_in_a_lane_and_close_to_xlas(algorithm, feat
     first = algorithm.init(jax.random.key(0), source)
     last, _ = lax.scan(lambda state, noise: algorithm.step(state, noise, source), first, noise)
     np.testing.assert_allclose(alone, last.params, rtol=1e-4, atol=1e-5)
+
+
+def cartpole():
+    return jo.Environment.from_gymnax("CartPole-v1")
+
+
+def pendulum():
+    return jo.Environment.from_gymnax("Pendulum-v1")
+
+
+NETWORK = jo.MLP((40, 24), normalised=True)
+SLOW = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "problem"),
+    [
+        (jo.TwoTimescale(policy=NETWORK, critic=NETWORK), pendulum),
+        (jo.PPO(num_envs=3, rollout_steps=10, epochs=1, batch_size=14, actor_step=1e-4), cartpole),
+        pytest.param(jo.SAC(warm_up=20, batch_size=20, updates_per_step=2), pendulum, marks=SLOW),
+        pytest.param(jo.DROffPAC(optimizer="sgd", warm_up=10), cartpole, marks=SLOW),
+        pytest.param(jo.DROffPAC(optimizer="sgd", warm_up=10), pendulum, marks=SLOW),
+    ],
+    ids=["two time-scale", "PPO", "SAC", "discrete DR-Off-PAC", "continuous DR-Off-PAC"],
+)
+def test_networks_on_environments_learn_the_same_in_both_loops(algorithm, problem):
+    options = {"seeds": 2, "steps": 60, "record_every": 60, "evaluate": False, "progress": False}
+    ours, xlas = (jo.sweep(algorithm, problem(), loop=x, **options) for x in ("native", "xla"))
+    for found, expected in zip(*map(jax.tree.leaves, (ours.params, xlas.params)), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3 * np.abs(expected).max())

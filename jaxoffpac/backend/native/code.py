@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxoffpac.backend.native.programs import Unsupported
 
 BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.uint32)
+# A loop over more numbers than this is a function of its own.
+LONGEST_INLINE = 256
+WIDE = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
+LOCAL_NAME = re.compile(r"(?:(?<=%)|^)v\d+", re.MULTILINE)
 FLOATS = {"float32": "float", "float64": "double"}
 
 
@@ -82,6 +87,8 @@ class Code:
         self.known: dict[Hashable, Vector] = {}
         """What has been computed since the last write to memory or turn of a loop."""
         self._numbers = itertools.count()
+        self._pure: dict[str, str] = {}
+        self._outlined: dict[str, str] = {}
 
     def fresh(self) -> str:
         return f"%v{next(self._numbers)}"
@@ -90,9 +97,17 @@ class Code:
         self.lines.append(f"{(name := self.fresh())} = {instruction}")
         return name
 
+    def pure(self, instruction: str) -> str:
+        """`emit`, unless the same has been emitted since the last branch."""
+        if instruction not in self._pure:
+            self._pure[instruction] = self.emit(instruction)
+        return self._pure[instruction]
+
     def act(self, *instructions: str) -> None:
         self.lines.extend(instructions)
         self.known.clear()
+        if not instructions[-1].startswith("store"):
+            self._pure.clear()
 
     def variable(self, kind: str) -> str:
         """Room on the stack, which LLVM turns into registers where it can."""
@@ -179,7 +194,32 @@ class Code:
         yield
         self.act(f"br label {end}", f"{end[1:]}:")
 
+    @contextmanager
+    def outlined(self, size: int) -> Iterator[None]:
+        """Makes a function of a loop over `size` numbers, which loops with the same text share.
+
+        LLVM's time grows faster than a function's length, and networks repeat their layers.
+        """
+        if size <= LONGEST_INLINE:
+            yield
+            return
+        outer, self.variables, self.lines = (self.variables, self.lines), [], []
+        self.known.clear()
+        self._pure.clear()
+        yield
+        text, (self.variables, self.lines) = "\n".join(self.variables + self.lines), outer
+        numbers = {name: at for at, name in enumerate(dict.fromkeys(LOCAL_NAME.findall(text)))}
+        defined, pointers = (set(re.findall(x, text)) for x in (r"(?m)^%?(v\d+)", r"ptr %(v\d+)"))
+        given = [name for name in numbers if name not in defined]
+        arguments = ", ".join(f"{'ptr noalias' if x in pointers else 'i64'} %{x}" for x in given)
+        shared = LOCAL_NAME.sub(
+            lambda name: f"v{numbers[name[0]]}", f"({arguments}) noinline {WIDE} {{\n{text}"
+        )
+        if (name := self._outlined.get(shared)) is None:
+            name = self._outlined[shared] = f"@loop{len(self._outlined)}"
+            self.declarations[name] = f"define internal void {name}{shared}\nret void\n}}"
+        self.act(f"call void {name}({arguments})")
+
     def function(self, header: str) -> str:
         body = *self.variables, *self.lines
-        wide = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        return "\n".join((*self.declarations.values(), f"define {header} {wide} {{", *body, "}"))
+        return "\n".join((*self.declarations.values(), f"define {header} {WIDE} {{", *body, "}"))

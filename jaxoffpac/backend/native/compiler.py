@@ -212,13 +212,15 @@ class Step:
         (buffer, result), tile = self._blank(view.shape, view.dtype), [1] * len(view.shape)
         tile[read] = min(view.shape[read], TURN // min(view.shape[written], FEW_LOADS))
         tile[written] = min(view.shape[written], TURN // tile[read])
-        for index in tiles(self.code, view.shape, tuple(tile)):
-            buffer.store(self.code, flat(self.code, index, view.shape), view.at(self.code, index))
+        with (code := self.code).outlined(buffer.size):
+            for index in tiles(code, view.shape, tuple(tile)):
+                buffer.store(code, flat(code, index, view.shape), view.at(code, index))
         return result
 
     def _reduce(self, name: str, terms: Tensor, axes: int, adjacent: bool) -> Tensor:
         buffer, result = self._blank(terms.shape[axes:], terms.dtype)
-        reduce(self.code, name, terms, axes, buffer, adjacent)
+        with self.code.outlined(math.prod(terms.shape)):
+            reduce(self.code, name, terms, axes, buffer, adjacent)
         return result
 
     def _concatenate(self, parts: list[Tensor], axis: int, shape: Shape) -> Tensor:

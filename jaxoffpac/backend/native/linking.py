@@ -23,10 +23,13 @@ _engines: dict[str, llvm.ExecutionEngine] = {}
 """By name. They own the machine code, which XLA may call for as long as the process lives."""
 
 
-def register(kernel: str, arguments: Sequence[Argument], groups: int) -> str:
-    """The name of a target that calls the function `@kernel` once for each group of runs."""
+def register(kernel: str, arguments: Sequence[Argument], groups: int, thorough: bool) -> str:
+    """The name of a target that calls the function `@kernel` once for each group of runs.
+
+    Only a `thorough` compilation runs LLVM's optimiser, which pays where the arrays are small.
+    """
     text = f"{kernel}\n{_handler(arguments, groups)}"
-    quick = bool(jax.config.values.get("jax_disable_most_optimizations"))
+    quick = not thorough or bool(jax.config.values.get("jax_disable_most_optimizations"))
     identity = repr((text, quick, _host(), llvm.llvm_version_info))
     name = f"jaxoffpac_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _lock:
@@ -39,7 +42,7 @@ def register(kernel: str, arguments: Sequence[Argument], groups: int) -> str:
 
 
 def _load(name: str, text: str, quick: bool) -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(quick))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(_object(name, text, quick)))
     engine.finalize_object()
     handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
@@ -70,13 +73,21 @@ def _cache() -> Path | None:
 
 
 def _compile(text: str, quick: bool) -> bytes:
-    module, machine = llvm.parse_assembly(text, _context()), _machine(quick)
+    module, machine = llvm.parse_assembly(text, _context()), _machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1 if quick else 2)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    if not quick:
+        builder.getModulePassManager().run(module, builder)
+    elif llvm.llvm_version_info[0] == 15:
+        (passes := llvm.create_module_pass_manager()).add_sroa_pass()  # pyright: ignore
+        passes.run(module)
+    else:
+        # This one pass moves the stack's variables into registers.
+        (passes := llvm.create_new_module_pass_manager()).add_sroa_pass()
+        passes.run(module, builder)
     return machine.emit_object(module)
 
 
@@ -101,10 +112,10 @@ def has_avx512() -> bool:
     return "+avx512f" in _host()[1]
 
 
-def _machine(quick: bool) -> llvm.TargetMachine:
+def _machine() -> llvm.TargetMachine:
     processor, features = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(processor, features, opt=1 if quick else 2, jit=True)
+    return target.create_target_machine(processor, features, opt=2, jit=True)
 
 
 def _handler(arguments: Sequence[Argument], groups: int) -> str:

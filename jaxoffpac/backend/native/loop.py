@@ -78,7 +78,7 @@ def scan(
         stacked = value in timed and value not in stages.carry
         kernel.accept(value, own=value in apart, stacked=stacked)
     kernel.loop(body.rewritten(in_simpler_terms), stages.carry)
-    target, scratch = kernel.link(len(carry), groups=math.ceil(runs / lanes))
+    target, scratch = kernel.link(len(carry), math.ceil(runs / lanes), thorough=small)
 
     def given(values: list[Value], ticks: Arrays) -> dict[Value, Array]:
         found = stages.beforehand(values, settings, ticks)
@@ -140,7 +140,7 @@ class Kernel:
             tensor.write(code, given[value].place, tensor.shape)
         code.act("ret void")
 
-    def link(self, carried: int, groups: int) -> tuple[str, int]:
+    def link(self, carried: int, groups: int, thorough: bool) -> tuple[str, int]:
         """The name that XLA calls it by, and the bytes of its last result, which is scratch."""
         from jaxoffpac.backend.native import linking  # It needs llvmlite.
 
@@ -152,7 +152,7 @@ class Kernel:
             scratch += (math.ceil(_bytes(buffer) / CACHE_LINE) + 1) * CACHE_LINE
         pointers = ", ".join(f"ptr noalias {buffer.pointer}" for buffer in self.memory.arguments)
         text = self.memory.code.function(f"internal void @kernel({pointers}) noinline")
-        return linking.register(text, places, groups), max(scratch, 1)
+        return linking.register(text, places, groups, thorough), max(scratch, 1)
 
 
 def _fits_in_lanes(stages: Stages) -> bool:

@@ -24,7 +24,7 @@ Labels = tuple[int, ...]
 
 
 class Product(NamedTuple):
-    """As in `einsum`, axes with one label run together, and those not in the `result` are summed."""
+    """As in `einsum`: axes with one label run together, and are summed unless in the `result`."""
 
     left: Labels
     right: Labels
@@ -49,7 +49,7 @@ class Product(NamedTuple):
             cycles += TRANSPOSING * count * (paid and label in labels and [label] != last)
         return cycles
 
-    def along(self, label: int, dtype: object, *operands: Array) -> Array:
+    def along(self, label: int, dtype: jnp.dtype, *operands: Array) -> Array:
         """The product, with `label` last in each operand that has it, and in the second."""
         sides = sorted(zip(self[:2], operands, strict=True), key=lambda side: label in side[0])
         left, right = (sorted(labels, key=lambda each: each == label) for labels, _ in sides)
@@ -57,8 +57,11 @@ class Product(NamedTuple):
         shared = [each for each in left if each in right]
         batched = [each for each in shared if each in self.result]
         summed = [each for each in shared if each not in self.result]
-        axes = [[[side.index(each) for each in kind] for side in (left, right)] for kind in (summed, batched)]  # fmt: skip
-        found = lax.dot_general(x, y, axes, "highest", dtype)  # pyright: ignore[reportArgumentType]
+        over, within = (
+            ([left.index(each) for each in kind], [right.index(each) for each in kind])
+            for kind in (summed, batched)
+        )
+        found = lax.dot_general(x, y, (over, within), "highest", dtype)
         free = [each for each in (*left, *right) if each not in shared]
         return _ordered(found, (*batched, *free), self.result)
 

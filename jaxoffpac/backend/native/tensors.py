@@ -35,13 +35,13 @@ class Places(NamedTuple):
 
     def times(self, code: Code, factor: int) -> "Places":
         still = self.base == "0" or factor == 1
-        base = self.base if still else code.emit(f"mul nuw nsw i64 {self.base}, {factor}")
+        base = self.base if still else code.pure(f"mul nuw nsw i64 {self.base}, {factor}")
         return Places(self.offsets * factor, base, self.most * factor)
 
     def plus(self, code: Code, other: "Places") -> "Places":
         base = other.base if self.base == "0" else self.base
         if "0" not in (self.base, other.base):
-            base = code.emit(f"add nuw nsw i64 {self.base}, {other.base}")
+            base = code.pure(f"add nuw nsw i64 {self.base}, {other.base}")
         return Places(self.offsets + other.offsets, base, self.most + other.most)
 
     def origin(self) -> "Places":
@@ -122,7 +122,9 @@ class Buffer(NamedTuple):
         return BYTE if self.dtype == BOOL else self.dtype
 
     def address(self, code: Code, base: str, offset: int = 0) -> str:
-        place = code.emit(f"add nuw nsw i64 {base}, {offset}")
+        place = offset if base == "0" else base
+        if base != "0" and offset:
+            place = code.emit(f"add nuw nsw i64 {base}, {offset}")
         kind = element(self.kept_as)
         return code.emit(f"getelementptr inbounds {kind}, ptr {self.pointer}, i64 {place}")
 
@@ -255,6 +257,7 @@ class Tensor:
         """Store it in an array of `shape`, or in one `row` of a stack of them, from `corner` on."""
         offset = sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(corner))
         first = row.times(code, math.prod(shape)) if row else Places(np.array([offset]))
-        for turn in turns(code, (*self.shape[:-1], shape[-1])):
-            for index, vector in [(index, self.at(code, index)) for index in pieces(turn)]:
-                buffer.store(code, flat(code, index, shape).plus(code, first), vector)
+        with code.outlined(math.prod(own := (*self.shape[:-1], shape[-1]))):
+            for turn in turns(code, own):
+                for index, vector in [(index, self.at(code, index)) for index in pieces(turn)]:
+                    buffer.store(code, flat(code, index, shape).plus(code, first), vector)
