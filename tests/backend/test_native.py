@@ -28,7 +28,6 @@ RUNS = 2, 19
 def processor(request, monkeypatch):
     """LLVM lowers wide vectors in other ways for a processor that lacks them."""
     if request.param == "AVX2":
-        linking._host()
         monkeypatch.setattr(linking, "_host", lambda: ("haswell", ""))
 
 
@@ -148,6 +147,7 @@ def test_padding_branches_and_the_other_rewrites(runs):
         running = jnp.cumprod(x, 1), lax.cumsum(x, 0, reverse=True), x.prod(1), x.argmin(1)
         filled = jnp.take(x, at, 0), jnp.take(at, at), jnp.take(x > 0, at, 1)
         empty = jnp.concatenate([x[:0], *jnp.split(x, [6])])
+        padded += (jnp.pad(x[:, :2], ((0, 0), (1, 0))).sum(0),)
         return [*padded, *chosen, *running, *filled, jnp.flip(x), empty]
 
     assert_results(function, normal(runs, 6, 5), np.int32(RANDOM.integers(-8, 8, (runs, 11))))
@@ -308,6 +308,14 @@ def test_an_interface_that_xla_refuses_is_left_to_xla(monkeypatch):
     monkeypatch.setattr(linking, "VERSION", (99, 0))
     with pytest.raises(Unsupported, match="loading it failed"):
         natively(lambda _, x, __: [2 * x[0]], [np.zeros(1)], [normal(1)], 1)
+
+
+def test_a_program_that_stops_llvm_is_left_to_xla(tmp_path, monkeypatch):
+    (tmp_path / "aborting.py").write_text("import os; os.abort()")
+    monkeypatch.setattr(linking.assembler, "__file__", str(tmp_path / "aborting.py"))
+    monkeypatch.setattr(linking, "_cache", lambda: None)
+    with pytest.raises(Unsupported, match="LLVM stopped"):
+        natively(lambda _, x, __: [7.5 * x[0]], [np.zeros(1)], [normal(1)], 1)
 
 
 def test_machine_code_is_kept_and_checked(tmp_path, monkeypatch):

@@ -31,6 +31,7 @@ from jaxoffpac.backend.native.tensors import (
     count,
     flat,
     tiles,
+    turns,
 )
 
 VIEWS = "broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose", "unstack"
@@ -224,10 +225,22 @@ class Step:
         return result
 
     def _concatenate(self, parts: list[Tensor], axis: int, shape: Shape) -> Tensor:
-        (buffer, result), first = self._blank(shape, parts[0].dtype), 0
-        for part in filter(lambda part: part.shape[axis], parts):
-            part.write(self.code, buffer, shape, (0,) * axis + (first,))
-            first += part.shape[axis]
+        (buffer, result), code = self._blank(shape, parts[0].dtype), self.code
+        parts = [part for part in parts if part.shape[axis]]
+        if buffer.size > TURN:
+            for part, first in zip(
+                parts, np.cumsum([0, *(x.shape[axis] for x in parts)]), strict=False
+            ):
+                part.write(code, buffer, shape, (0,) * axis + (int(first),))
+            return result
+        # One store, since LLVM 22 breaks when it merges several that are out of order.
+        shapes = [(*part.shape[:-1], shape[-1]) for part in parts]
+        vectors = [x.at(code, next(turns(code, own))) for x, own in zip(parts, shapes, strict=True)]
+        places = np.split(
+            np.arange(buffer.size), np.cumsum([x.length for x in vectors[:-1]], dtype=int)
+        )
+        order = np.concatenate(list(map(np.reshape, places, shapes)), axis).ravel()
+        buffer.store(code, Places(np.arange(buffer.size)), code.shuffle(code.join(vectors), order))
         return result
 
     def _read(self, operation: Operation, inputs: list[Tensor], shape: Shape) -> Tensor:

@@ -3,13 +3,18 @@
 import contextlib
 import functools
 import hashlib
+import os
+import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+import llvmlite
 from llvmlite import binding as llvm
 
+from jaxoffpac.backend.native import assembler
 from jaxoffpac.backend.native.code import Argument, Code
 from jaxoffpac.backend.native.programs import Unsupported
 
@@ -36,13 +41,13 @@ def register(kernel: str, arguments: Sequence[Argument], groups: int, thorough: 
         if name not in _engines:
             try:
                 _engines[name] = _load(name, text, quick)
-            except RuntimeError as error:
+            except (OSError, RuntimeError) as error:
                 raise Unsupported(f"here, where loading it failed with: {error!s:.200}") from error
     return name
 
 
 def _load(name: str, text: str, quick: bool) -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), assembler.target_machine(*_host()))
     engine.add_object_file(llvm.ObjectFileRef.from_data(_object(name, text, quick)))
     engine.finalize_object()
     handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
@@ -73,35 +78,21 @@ def _cache() -> Path | None:
 
 
 def _compile(text: str, quick: bool) -> bytes:
-    module, machine = llvm.parse_assembly(text, _context()), _machine()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    if not quick:
-        builder.getModulePassManager().run(module, builder)
-    elif llvm.llvm_version_info[0] == 15:
-        (passes := llvm.create_module_pass_manager()).add_sroa_pass()  # pyright: ignore
-        passes.run(module)
-    else:
-        # This one pass moves the stack's variables into registers.
-        (passes := llvm.create_new_module_pass_manager()).add_sroa_pass()
-        passes.run(module, builder)
-    return machine.emit_object(module)
-
-
-def _context() -> llvm.ContextRef:
-    """One with opaque pointers, which llvmlite 0.44 leaves off for the sake of Numba's code."""
-    if llvm.llvm_version_info[0] == 15:
-        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
-    return llvm.create_context()
+    effort, libraries = "quick" if quick else "thorough", Path(llvmlite.__file__).parents[1]
+    ended = subprocess.run(
+        [sys.executable, "-P", assembler.__file__, *_host(), effort],
+        input=text.encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": str(libraries)},
+        start_new_session=True,  # Ctrl-C is for the sweep to handle.
+    )
+    if ended.returncode:
+        raise RuntimeError(f"LLVM stopped with {ended.stderr.decode(errors='replace')[-160:]}")
+    return ended.stdout
 
 
 @functools.cache
 def _host() -> tuple[str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     try:
         return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     except RuntimeError:
@@ -110,12 +101,6 @@ def _host() -> tuple[str, str]:
 
 def has_avx512() -> bool:
     return "+avx512f" in _host()[1]
-
-
-def _machine() -> llvm.TargetMachine:
-    processor, features = _host()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(processor, features, opt=2, jit=True)
 
 
 def _handler(arguments: Sequence[Argument], groups: int) -> str:

@@ -36,7 +36,7 @@ TESTED_LLVMS = 15, 22
 
 
 def check_host(backend: str) -> None:
-    """Refuse what the native loop has not been tested on, since LLVM fails by aborting."""
+    """Refuse what the native loop has not been tested on."""
     if backend != "cpu":
         raise Unsupported("on an accelerator")
     if (system := (sys.platform, platform.machine())) != ("linux", "x86_64"):
