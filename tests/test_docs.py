@@ -11,12 +11,16 @@ from tests.tiers import tiers
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# It starts other processes, and so has tests of its own.
+RECIPES = ROOT / "docs" / "experiments.md"
 LONG_PAGES = [ROOT / f"docs/{name}.md" for name in ("logs", "neural", "online", "sweeps")]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:uv run )?jaxoffpac (.*)", re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", tiers(PAGES, LONG_PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", tiers([x for x in PAGES if x != RECIPES], LONG_PAGES), ids=lambda page: page.stem
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}

@@ -15,8 +15,11 @@ from jax import Array
 from jax.core import Tracer
 
 from jaxoffpac import checks
+from jaxoffpac.backend.fusion import stored
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.errors import InputError
+
+SMALL_ARRAY = 2**15
 
 
 class WeightedSum(NamedTuple):
@@ -104,7 +107,11 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
         """Whether the run has blown up."""
         leaves = map(jnp.asarray, jax.tree.leaves(state))
         floats = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
-        return ~jnp.array([jnp.isfinite(leaf).all() for leaf in floats], bool).all()
+        # Each reduction is a kernel to compile, so the small arrays share one.
+        small = [x.ravel() for x in floats if x.size <= SMALL_ARRAY]
+        parts = [stored(jnp.concatenate([*small, jnp.zeros(1)]))]
+        parts += [x for x in floats if x.size > SMALL_ARRAY]
+        return ~jnp.array([jnp.isfinite(part).all() for part in parts]).all()
 
     def warnings(self, state: State, source: Source) -> Info:
         """Sentences, each with whether it is true of this run. A sweep raises those of its end."""

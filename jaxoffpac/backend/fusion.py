@@ -30,30 +30,45 @@ RUN_ONCE = COMPILE_FAST | {"xla_backend_optimization_level": 0}
 
 
 def jit_with(
-    cpu_options: Mapping[str, str | int],
+    cpu_options: Mapping[str, str | int], donated: tuple[int, ...] = ()
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jit` with a static first argument, and with `cpu_options` where XLA accepts them."""
+    """`jit` with a static first argument, and with `cpu_options` where XLA accepts them.
+
+    The result has `jit`'s `lower`. Compiling what that gives spares the first call its wait.
+    """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         refused = set()
 
         @functools.cache
-        def jitted(options: Options) -> Callable[..., T]:
-            return jax.jit(function, static_argnums=0, compiler_options=dict(options))
+        def jitted(options: Options) -> Any:
+            settings = {"donate_argnums": donated, "compiler_options": dict(options)}
+            return jax.jit(function, static_argnums=0, **settings)
+
+        def options(static: Hashable) -> Options:
+            on_cpu = jax.default_backend() == "cpu" and static not in refused
+            return accepted(cpu_options) if on_cpu else ()
 
         @functools.wraps(function)
         def call(static: Hashable, *arguments: Any) -> T:
-            if jax.default_backend() == "cpu" and static not in refused:
+            if chosen := options(static):
                 try:
-                    return jitted(accepted(cpu_options))(static, *arguments)
+                    return jitted(chosen)(static, *arguments)
                 except jax.errors.JaxRuntimeError:
+                    if any(x.is_deleted() for x in _arrays([arguments[i - 1] for i in donated])):
+                        raise
                     # XLA refuses some options for the smallest loops.
                     refused.add(static)
             return jitted(())(static, *arguments)
 
+        call.lower = lambda static, *rest: jitted(options(static)).lower(static, *rest)  # pyright: ignore
         return call
 
     return decorate
+
+
+def _arrays(tree: object) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
 def stored(arrays: T) -> T:

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import tyro
 
+from jaxoffpac.errors import InputError
 from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.reading.layout import Form
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.reading.table_writer import check_table_path, write_table
+from jaxoffpac.sweeps.results.exported_policy import ExportedPolicy
 
 
 def run(
@@ -30,6 +32,8 @@ def run(
     """
     check_table_path(out, overwrite, folder, table)
     policy = load_policy(folder)
+    if isinstance(policy, ExportedPolicy):
+        raise InputError(f"The policy in {folder} reads observations, not tables. Call its act.")
     rows = Table(table, **form.of_table())
     frame = policy.predict(rows)
     write_table(frame, out, overwrite)

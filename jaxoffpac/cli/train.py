@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import json
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -25,12 +26,13 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.storage import folders
-from jaxoffpac.sweeps import Interrupted, devices, sweep, use_all_cores
-from jaxoffpac.sweeps.axes import Label
+from jaxoffpac.sweeps import Interrupted, devices, sweep, trials, use_all_cores
 from jaxoffpac.sweeps.checkpoints import store
+from jaxoffpac.sweeps.labels import TRIAL, Label
 from jaxoffpac.sweeps.results.files import FILES
 from jaxoffpac.sweeps.results.intervals import Centre
 from jaxoffpac.sweeps.results.result import SweepResult
+from jaxoffpac.sweeps.trials import Trial
 
 ALGORITHMS: dict[str, Algorithm] = {
     "dr-offpac": DROffPAC(),
@@ -80,7 +82,9 @@ class Sweep:
     gamma: float | None = None
     """Default: the problem's own, or 0.99 for a file or an environment."""
     grid: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """A setting to sweep, as in --grid actor-step=0.001,0.01 or --grid estimator=DR,I."""
+    """A setting to sweep, as in --grid actor-step=0.001,0.01, --grid estimator=DR,I or --grid
+    environment.gravity=5,10. Or a list of trials as JSON, or a .json file that holds one, as in
+    --grid '[{"actor_step": 0.01, "gamma": 0.9}, {"estimator": "I"}]'."""
     record_every: int | None = None
     """Steps between records. Default: 40 records."""
     evaluation_episodes: int = 16
@@ -177,16 +181,15 @@ def train(options: Sweep, algorithms: dict[str, Algorithm]) -> None:
             raise InputError("--checkpoint must lie outside --out, which is written at the end.")
         held.enter_context(store.held(checkpoint))
         folders.check_writable(checkpoint / SO_FAR, True, FILES)
-        folders.check_spared(out, map(Path, options.problem))
+        folders.check_spared(out, map(Path, (*options.problem, *filter(_is_file, options.grid))))
         _train(options, algorithms, out, checkpoint)
 
 
 def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoint: Path) -> None:
-    grid: dict[str, list[Label]] = {}
-    for name, values in map(_axis, options.grid):
-        grid[name] = [value for value in grid.get(name, ()) if value not in values] + values
+    grid = _grid(options.grid)
     loaded = {name: _problem(name, options) for name in options.problem}
-    baseline = _baseline(options.baseline, {"algorithm": algorithms, "problem": loaded} | grid)
+    axes = grid if isinstance(grid, dict) else {TRIAL: range(len(grid))}
+    baseline = _baseline(options.baseline, {"algorithm": algorithms, "problem": loaded} | axes)
     try:
         result = sweep(
             _one_or_several(algorithms),
@@ -251,6 +254,30 @@ def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
     if options.random_features is not None:
         problem = problems.random_features(problem, options.random_features)
     return problem.with_termination_penalty(options.termination_penalty)
+
+
+def _grid(texts: Sequence[str]) -> dict[str, list[Label]] | list[Trial]:
+    listed = [text for text in texts if _is_file(text) or text.lstrip().startswith("[")]
+    if listed and len(listed) < len(texts):
+        raise InputError("--grid takes either settings with their values or lists of trials.")
+    if listed:
+        return [trial for text in listed for trial in _trials(text)]
+    grid: dict[str, list[Label]] = {}
+    for name, values in map(_axis, texts):
+        grid[name] = [value for value in grid.get(name, ()) if value not in values] + values
+    return grid
+
+
+def _is_file(text: str) -> bool:
+    return text.lower().endswith(".json")
+
+
+def _trials(text: str) -> list[Trial]:
+    try:
+        found = json.loads(Path(text).read_bytes() if _is_file(text) else text)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the trials in --grid {text:.60}: {error}") from error
+    return [{k.replace("-", "_"): v for k, v in trial.items()} for trial in trials.listed(found)]
 
 
 def _axis(text: str) -> tuple[str, list[Label]]:

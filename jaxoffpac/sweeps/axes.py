@@ -3,212 +3,164 @@
 Within a cell, runs differ only in numbers and seeds, and so step together in one program.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
-from contextlib import contextmanager
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxoffpac import checks
 from jaxoffpac.algorithms.base import Algorithm
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
+from jaxoffpac.sweeps import trials
+from jaxoffpac.sweeps.case import Case, is_real
 from jaxoffpac.sweeps.descriptions import has_own_prepare
-from jaxoffpac.sweeps.loop import is_numeric
+from jaxoffpac.sweeps.labels import TRIAL, Label, is_label, named, naming, native
 
 MAX_CELLS = 10_000
 
-T = TypeVar("T")
-Label = str | float | None
 Algorithms = Algorithm | Mapping[str, Algorithm]
 Evaluate = FiniteMDP | Environment | bool
 Evaluations = Evaluate | Sequence[Evaluate] | Mapping[str, Evaluate]
-Grid = Mapping[str, ArrayLike | Iterable[object]]
-
-
-class Case(NamedTuple):
-    """What one cell is asked to run."""
-
-    labels: dict[str, Label]
-    algorithm: Algorithm
-    problem: object
-    evaluate: object
+Grid = Mapping[str, ArrayLike | Iterable[object]] | Iterable[trials.Trial]
 
 
 class Axes(NamedTuple):
     labels: dict[str, list[Label]]
-    """The axes along which the cells lie. A sweep without any has one cell."""
-    numbers: Grid
-    """The rest of the grid, which every cell runs."""
+    """The axes along which the cells lie. A sweep without any has one cell. Along `trial`, a cell
+    may take up several places."""
     order: list[str]
-    """Both kinds, as a result has them."""
+    """These and the axes within a cell, as a result has them."""
     cases: list[Case]
     """One for each cell, with the last axis varying fastest."""
 
     @classmethod
-    def of(cls, algorithm: Algorithms, problem: object, evaluate: Evaluations, grid: Grid) -> Self:
-        if not hasattr(grid, "keys"):
-            raise InputError(f"grid is {grid!r:.60}; expected a dict from settings to values.")
-        named = _algorithms(algorithm)
-        algorithms = list(named.values())
-        options: dict[str, dict] = {} if algorithms[0] is algorithm else {"algorithm": named}
-        if problems := _problems(problem, algorithms):
-            options["problem"] = problems
-        if taken := sorted(options.keys() & grid.keys()):
-            raise InputError(f"grid: '{taken[0]}' already names an axis. Rename the setting.")
-        order = [*options, *grid]
-        choices = [name for name in grid if _is_choice(name, grid[name], algorithms)]
-        options |= {name: _choices(name, grid[name]) for name in choices}
-        if (size := math.prod(map(len, options.values()))) > MAX_CELLS:
-            raise InputError(
-                f"{size:,} combinations of algorithms, problems and choices is past the limit of "
-                f"{MAX_CELLS:,}."
-            )
+    def of(cls, algorithm: Algorithms, problem: object, evaluate: Evaluations, grid: Any) -> Self:
+        algorithms = _algorithms(algorithm)
+        problems = _problems(problem, list(algorithms.values()))
         evaluations = _evaluations(evaluate, problems)
+        options = {"algorithm": algorithms} if isinstance(algorithm, Mapping) else {}
+        options |= {"problem": problems} if problems else {}
 
         def case(labels: dict[str, Label]) -> Case:
-            chosen = {name: options[name][label] for name, label in labels.items()}
-            settings = {name: chosen.pop(name) for name in choices}
-            base = chosen.get("algorithm", algorithm)
-            with naming(labels):
-                if lacking := [name for name in settings if name not in _fields(base)]:
-                    raise InputError(f"grid: '{lacking[0]}' is not a setting of this algorithm.")
-            varied = base.replace(**settings) if settings else base
-            exact = evaluations.get(labels.get("problem"), evaluate)
-            return Case(labels, varied, chosen.get("problem", problem), exact)
+            at = labels.get("problem")
+            own = problems.get(at, problem), evaluations.get(at, evaluate)
+            return Case(labels, algorithms[labels.get("algorithm")], *own, {})
 
-        places = (
-            dict(zip(options, at, strict=True)) for at in itertools.product(*options.values())
-        )
-        numbers = {name: values for name, values in grid.items() if name not in choices}
         labels = {name: list(each) for name, each in options.items()}
-        return cls(labels, numbers, order, list(map(case, places)))
+        axes = cls(labels, list(labels), list(map(case, _places(labels))))
+        return axes._by_settings(dict(grid)) if hasattr(grid, "keys") else axes._by_trials(grid)
+
+    def _by_settings(self, grid: dict[str, Any]) -> Self:
+        """With an axis for each setting."""
+        if taken := sorted(self.labels.keys() & grid.keys()):
+            raise InputError(f"grid: '{taken[0]}' already names an axis. Rename the setting.")
+        for case, name in itertools.product(self.cases, grid):
+            with naming(case.labels):
+                case.value_of(str(name))
+        options = {name: _choices(name, x) for name, x in grid.items() if self._is_choice(name, x)}
+        labels = self.labels | {name: list(each) for name, each in options.items()}
+        numbers = {name: values for name, values in grid.items() if name not in options}
+
+        def cell(case: Case, place: dict[str, Label]) -> Case:
+            with naming(case.labels | place):
+                case = case.with_choices({name: options[name][place[name]] for name in options})
+            return case._replace(labels=case.labels | place, numbers=numbers)
+
+        _check_size(math.prod(map(len, labels.values())))
+        cases = list(itertools.starmap(cell, itertools.product(self.cases, _places(options))))
+        return self._replace(labels=labels, order=[*self.order, *grid], cases=cases)
+
+    def _by_trials(self, grid: object) -> Self:
+        """With one axis for all the trials."""
+        listed = trials.listed(grid)
+        _check_size(len(cases := trials.divided(listed, self.cases)))
+        divides = {TRIAL: list(range(len(listed)))} if len(cases) > len(self.cases) else {}
+        return self._replace(labels=self.labels | divides, order=[*self.order, TRIAL], cases=cases)
+
+    def _is_choice(self, name: str, values: Any) -> bool:
+        """Whether each of a setting's values needs a cell of its own."""
+        if isinstance(values, Mapping) or not checks.is_many(values):
+            return True
+        if not isinstance(values, Iterator) and not all(map(is_real, values)):
+            return True
+        numbers = checks.numbers(f"grid['{name}']", values, ("values",))
+        return not all(case.is_data(name, numbers) for case in self.cases)
 
 
-@contextmanager
-def naming(labels: Mapping[str, Label]) -> Iterator[None]:
-    """Say in a refusal which cell it is about."""
-    try:
-        yield
-    except InputError as error:
-        if not labels:
-            raise
-        raise InputError(f"{located(labels)}{error}") from error
+def is_problem(thing: object) -> bool:
+    return isinstance(thing, FiniteMDP | Transitions | Experience | Environment)
 
 
-def located(labels: Mapping[str, Label]) -> str:
-    """The start of a message about one cell."""
-    place = ", ".join(f"{name}={label!r}" for name, label in labels.items())
-    return f"At {place}: " if labels else ""
+def _places(axes: Mapping[str, Iterable[Label]]) -> list[dict[str, Label]]:
+    """Every combination of labels."""
+    labels = list(map(list, axes.values()))
+    _check_size(math.prod(map(len, labels)))
+    return [dict(zip(axes, at, strict=True)) for at in itertools.product(*labels)]
+
+
+def _check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(
+            f"{cells:,} combinations of algorithms, problems and choices is past the limit of "
+            f"{MAX_CELLS:,}."
+        )
 
 
 def _algorithms(given: Algorithms) -> dict[Label, Algorithm]:
-    match given:
-        case Mapping():
-            named = _named("algorithm", given)
-        case _:
-            named: dict[Label, Algorithm] = {None: given}
-    for algorithm in named.values():
+    found: dict[Label, Any] = (
+        named("algorithm", given) if isinstance(given, Mapping) else {None: given}
+    )
+    for algorithm in found.values():
         if not isinstance(algorithm, Algorithm):
             raise InputError(
                 "Expected an algorithm such as DROffPAC(), or a dict of them by name, not "
                 f"{algorithm!r:.60}."
             )
-    return named
+    return found
 
 
 def _problems(given: object, algorithms: list[Algorithm]) -> dict[Label, object]:
     """The problems by label, or none if `given` is itself one problem."""
     # A user's own `prepare` may take a tuple, or a list or dict of other things, as its problem.
     own = all(map(has_own_prepare, algorithms))
-    match given:
-        case Mapping() if not own or (given and all(map(is_problem, given.values()))):
-            return _named("problem", given)
-        case list() if not own or (given and all(map(is_problem, given))):
-            return _named("problem", dict(enumerate(given)))
-        case tuple() | Iterator() | ValuesView() if not own:
-            return _named("problem", dict(enumerate(itertools.islice(given, MAX_CELLS + 1))))
+    if isinstance(given, Mapping | list):
+        problems = given if isinstance(given, Mapping) else dict(enumerate(given))
+        if not own or (problems and all(map(is_problem, problems.values()))):
+            return named("problem", problems)
+    elif isinstance(given, tuple | Iterator | ValuesView) and not own:
+        return named("problem", dict(enumerate(itertools.islice(given, MAX_CELLS + 1))))
     return {}
-
-
-def is_problem(thing: object) -> bool:
-    match thing:
-        case FiniteMDP() | Transitions() | Experience() | Environment():
-            return True
-    return False
 
 
 def _evaluations(given: Evaluations, problems: Mapping[Label, object]) -> dict[Label, object]:
     """Each problem's `evaluate`, or none if `given` is for all."""
-    match given:
-        case Mapping() if problems and given.keys() == problems.keys():
-            return {label: given[label] for label in given}
-        case [*each] if len(each) == len(problems):
-            return dict(zip(problems, each, strict=True))
-        case Mapping() | [*_] if problems:
-            raise InputError("evaluate must have one entry for each problem, by the same names.")
-    return {}
-
-
-def _fields(algorithm: Algorithm) -> dict[str, bool]:
-    """Whether each setting is data to the compiled program."""
-    fields = dataclasses.fields(algorithm)
-    return {field.name: field.metadata.get("pytree_node", True) for field in fields}
-
-
-def _is_choice(name: str, values: object, algorithms: list[Algorithm]) -> bool:
-    traced = [fields[name] for fields in map(_fields, algorithms) if name in fields]
-    match values:
-        case Mapping():
-            return bool(traced)
-        case [*each] if not all(map(is_numeric, each)):
-            return bool(traced)
-    return not all(traced)
+    if not problems or not isinstance(given, Mapping | list | tuple):
+        return {}
+    if isinstance(given, Mapping) and given.keys() == problems.keys():
+        return {label: given[label] for label in given}
+    if not isinstance(given, Mapping) and len(given) == len(problems):
+        return dict(zip(problems, given, strict=True))
+    raise InputError("evaluate must have one entry for each problem, by the same names.")
 
 
 def _choices(name: str, values: object) -> dict[Label, object]:
     """Words, numbers and None label themselves. Other values are numbered, if not named."""
-    match values:
-        case Mapping():
-            return _named(f"grid['{name}']", values)
-        case np.ndarray(ndim=1) | jax.Array(ndim=1):
-            return _choices(name, values.tolist())
-        case [*each] if not all(map(_is_label, each)):
-            return _named(f"grid['{name}']", dict(enumerate(each)))
-        case [*each]:
-            if len(set(each)) < len(each):
-                raise InputError(f"grid['{name}'] lists a value twice.")
-            return _named(f"grid['{name}']", {value: _native(value) for value in each})
-    raise InputError(f"grid['{name}'] is {values!r:.60}; expected a list of values, or a dict.")
-
-
-def _named(what: str, options: Mapping[Label, T] | Mapping[str, T]) -> dict[Label, T]:
-    if not options:
-        raise InputError(f"{what} is empty.")
-    for label in options:
-        if not _is_label(label):
-            raise InputError(f"{what} has the name {label!r:.60}; expected a word or a number.")
-    return {_native(label): option for label, option in options.items()}
-
-
-def _is_label(value: object) -> bool:
-    match _native(value):
-        case None | str() | int():
-            return True
-        case float() as number:
-            return math.isfinite(number)
-    return False
-
-
-def _native(value: T) -> T:
-    match value:
-        case np.generic():
-            return value.item()
-    return value
+    if isinstance(values, Mapping):
+        return named(f"grid['{name}']", values)
+    if isinstance(values, np.ndarray | jax.Array):
+        values = values.tolist()
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        raise InputError(f"grid['{name}'] is {values!r:.60}; expected a list of values, or a dict.")
+    if not all(map(is_label, values)):
+        return named(f"grid['{name}']", dict(enumerate(values)))
+    if len(set(values)) < len(values):
+        raise InputError(f"grid['{name}'] lists a value twice.")
+    return named(f"grid['{name}']", {value: native(value) for value in values})

@@ -17,7 +17,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import loop, padding, rewards
-from jaxoffpac.sweeps.axes import Case
+from jaxoffpac.sweeps.case import ENVIRONMENT, Case
 from jaxoffpac.sweeps.checkpoints import migrations
 from jaxoffpac.sweeps.checkpoints.fingerprint import fingerprint
 from jaxoffpac.sweeps.checkpoints.store import Checkpoints
@@ -25,9 +25,11 @@ from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepar
 from jaxoffpac.sweeps.design import Design
 from jaxoffpac.sweeps.evaluation import Evaluation
 from jaxoffpac.sweeps.exact import Exact
-from jaxoffpac.sweeps.loop import Job
+from jaxoffpac.sweeps.loop import Job, Run
 from jaxoffpac.sweeps.plan import Plan, make_plan
+from jaxoffpac.sweeps.results.exporting import Actor, Actors
 from jaxoffpac.sweeps.results.result import Outcome, SweepResult
+from jaxoffpac.sweeps.variants import Environments, Variants
 
 _first_step = jax.jit(loop.first_step)
 
@@ -39,19 +41,43 @@ class Cell:
     job: Job
     exact: Exact | None
     measure: Partial | None
+    variants: Variants
+    actor: Actor | None
     store: Checkpoints | None = None
 
     @classmethod
     def prepare(
-        cls, case: Case, design: Design, measure: Partial | None, episodes: int, horizon: int
+        cls,
+        case: Case,
+        design: Design,
+        environments: Environments,
+        measure: Partial | None,
+        episodes: int,
+        horizon: int,
     ) -> Self:
-        source = case.algorithm.prepare(case.problem)
-        _warn_if_prepared(case, source, design)
-        environment = _environment(case, source)
-        exact = None if environment else _exact(case.problem, case.evaluate)
-        evaluation = environment and Evaluation.build(environment, source.policy, episodes, horizon)
-        job = Job(case.algorithm, source, tuple(filter(None, (exact, measure))), evaluation)
-        return cls(case, design, job, exact, measure)
+        cases, index = environments.variants(case, design)
+        first, source = cases[0], case.algorithm.prepare(cases[0].problem)
+        _warn_if_prepared(first, source, design)
+        exact = None if _environment(first, source) else _exact(case.problem, case.evaluate)
+
+        def job(variant: Case) -> Job:
+            same = variant.problem is first.problem
+            own = source if same else case.algorithm.prepare(variant.problem)
+            evaluated = _environment(variant, own)
+            evaluation = evaluated and Evaluation.build(evaluated, own.policy, episodes, horizon)
+            return Job(case.algorithm, own, tuple(filter(None, (exact, measure))), evaluation)
+
+        jobs = list(map(job, cases))
+        seen = first.environment if isinstance(getattr(first, first.role), Environment) else None
+        actor = Actor.of([each.source.policy for each in jobs], seen)
+        return cls(case, design, jobs[0], exact, measure, Variants.of(jobs, index), actor)
+
+    def runs(self, indices: np.ndarray) -> Run:
+        """The runs at the given places of the flattened grid, in which seeds vary fastest."""
+        design = self.design
+        names = [name for name in design.settings if not name.startswith(ENVIRONMENT)]
+        settings = {name: design.of_runs(design.settings[name], indices) for name in names}
+        return Run(design.seeds_of(indices), settings, self.variants.of_runs(design, indices))
 
     @cached_property
     def outline(self) -> Hashable:
@@ -59,17 +85,17 @@ class Cell:
 
     @property
     def description(self) -> dict[str, Json]:
-        return describe(self.case.algorithm, self.case.problem, self.design)
+        return describe(self.case, self.design)
 
     def curve_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of one record of each curve, found without compiling."""
-        run = self.design.runs(np.array(0))
+        run = self.runs(np.array(0))
         *_, info, record = _first_step.eval_shape(self.job.traceable(), run)
         return dict.fromkeys(info, ()) | {name: x.shape for name, x in record.measures.items()}
 
     def stored_in(self, folder: Path, schedule: list[int]) -> Self:
         """This cell with a checkpoint, whose records come before the rest of `schedule`."""
-        run = self.design.runs(np.array(0))
+        run = self.runs(np.array(0))
         marks = fingerprint(self.job, run, self.case.problem, self.exact, self.measure)
         store = Checkpoints(folder, self.case, self.description, marks, schedule)
         design = dataclasses.replace(self.design, schedule=store.schedule)
@@ -89,19 +115,34 @@ class Cell:
         measure_bytes = self.exact.scratch_bytes if self.exact else 0
         plan = make_plan(self.job, self.design.size, measure_bytes, chosen, memory, self.group_size)
         if chosen == "native":
-            loop.check_loop(plan.layout, self.job, self.design.runs(np.array(0)))
+            loop.check_loop(plan.layout, self.job, self.runs(np.array(0)))
         return plan
 
+    @cached_property
+    def optimal(self) -> np.ndarray | None:
+        """The best value of any policy at each point of the grid, where it is known."""
+        if not self.exact:
+            return None
+        gamma = getattr(self.job.source, "gamma", self.exact.mdp.gamma)
+        gammas = np.asarray(self.design.settings.get("gamma", gamma))
+        best = self.exact.optimal(self.job.algorithm, gammas)
+        return np.broadcast_to(best, self.design.shape[:-1])
+
+    @property
+    def axes(self) -> dict[str, np.ndarray]:
+        return {**self.design.grid, "seed": self.design.seeds}
+
     def result(self, outcomes: list[Outcome], ran_on: str) -> SweepResult:
-        job, design, exact, optimal = self.job, self.design, self.exact, None
-        if exact:
-            shape = [len(values) if name == "gamma" else 1 for name, values in design.grid.items()]
-            gammas = design.grid.get("gamma", getattr(job.source, "gamma", exact.mdp.gamma))
-            optimal = exact.optimal(job.algorithm, np.reshape(gammas, shape))
-        axes = {**design.grid, "seed": design.seeds}
         outcomes = list(map(self._with_warnings, outcomes))
         description = self.description | {"loop": ran_on}
-        return SweepResult.assemble(outcomes, axes, design.schedule, optimal, description)
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), outcomes[0].params
+        )
+        actor = self.actor and dataclasses.replace(self.actor, params=shapes)
+        variants = np.broadcast_to(self.variants.chosen, self.design.shape[:-1])
+        actors = Actors([actor], np.stack([np.zeros_like(variants), variants], -1))
+        given = outcomes, self.axes, self.design.schedule, self.optimal, description, actors
+        return SweepResult.assemble(*given)
 
     def _with_warnings(self, outcome: Outcome) -> Outcome:
         means = outcome.curves.get("reward")
@@ -120,8 +161,8 @@ def _warn_if_prepared(case: Case, source: object, design: Design) -> None:
         return digest(filter(loop.is_numeric, jax.tree.leaves(source)))
 
     algorithm = case.algorithm
-    for name in design.grid.keys() - {"gamma"} if has_own_prepare(algorithm) else ():
-        value = max(design.grid[name].tolist(), key=lambda value: value != getattr(algorithm, name))
+    for name, values in design.algorithm_settings.items() if has_own_prepare(algorithm) else ():
+        value = max(values.ravel().tolist(), key=lambda value: value != getattr(algorithm, name))
         if checksum(algorithm.replace(**{name: value}).prepare(case.problem)) != checksum(source):
             note = f"The grid's '{name}' does not reach prepare, which runs once. Read it in step."
             warnings.warn(f"{note} Or name its values in a dict, to prepare each.", stacklevel=1)

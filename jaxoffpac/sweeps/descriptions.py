@@ -16,6 +16,7 @@ import optax
 from numpy.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.design import Design
 from jaxoffpac.sweeps.devices import without_keys
 
@@ -23,9 +24,11 @@ Json = bool | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 OPTIMISER = "optax optimiser"
 
 
-def describe(algorithm: Algorithm, problem: object, design: Design) -> dict[str, Json]:
+def describe(case: Case, design: Design) -> dict[str, Json]:
     """What a result's and a checkpoint's manifests say of the runs, apart from their length."""
+    algorithm, problem = case.algorithm, case.problem
     fields = [field.name for field in dataclasses.fields(algorithm)]
+    trials = list(map(plain_settings, (case.trials or {}).values()))
     return {
         "algorithm": type(algorithm).__name__,
         "settings": {name: plain(getattr(algorithm, name)) for name in fields},
@@ -33,6 +36,7 @@ def describe(algorithm: Algorithm, problem: object, design: Design) -> dict[str,
         "grid": [[name, values.tolist()] for name, values in design.grid.items()],
         "seeds": design.seeds.tolist(),
         "data": digest(jax.tree.leaves(problem)),
+        **({"trials": trials} if trials else {}),
     }
 
 
@@ -41,6 +45,8 @@ def differences(
 ) -> Iterator[str]:
     """What differs from the description in a checkpoint's manifest."""
     then = [(name, manifest[name], description[name]) for name in ("algorithm", "gamma", "grid")]
+    if manifest.get("trials") != description.get("trials"):
+        yield "trials"
     for field in dataclasses.fields(algorithm):
         value = getattr(algorithm, field.name)
         # A setting that is newer than the checkpoint was at its default.
@@ -79,6 +85,22 @@ def plain(value: object) -> Json:
         shown = [field.name for field in dataclasses.fields(kind) if field.repr]
         return {title: {name: plain(getattr(value, name)) for name in shown}}
     return getattr(value, "__qualname__", title)
+
+
+def plain_settings(settings: Mapping[str, object]) -> dict[str, Json]:
+    return {name: plain(value) for name, value in settings.items()}
+
+
+def worded(setting: Json) -> Json:
+    """A `plain` setting for a table's cell: itself if it is a scalar, or else as Python text."""
+    if isinstance(setting, Mapping):
+        ((title, content),) = setting.items()
+        if isinstance(content, Mapping):
+            return f"{title}({', '.join(f'{k}={worded(v)}' for k, v in content.items())})"
+        return f"{title}({content})"
+    if isinstance(setting, list):
+        return f"({', '.join(str(worded(item)) for item in setting)})"
+    return setting
 
 
 def has_own_prepare(algorithm: Algorithm) -> bool:

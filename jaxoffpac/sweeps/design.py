@@ -1,9 +1,8 @@
 """What a sweep was asked for: its runs, and the steps at which they are recorded."""
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -12,15 +11,15 @@ import jax
 import numpy as np
 
 from jaxoffpac import checks
-from jaxoffpac.algorithms.base import Algorithm, is_traced
+from jaxoffpac.algorithms.base import is_traced
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps.loop import Run
+from jaxoffpac.sweeps.case import ENVIRONMENT, TRACED, Case
+from jaxoffpac.sweeps.labels import TRIAL, naming
 
 DEFAULT_RECORDS = 40
 MAX_RECORDS = 100_000
 MAX_RUNS = 2**24
 MAX_STEPS = 2**53
-TRACED = "A sweep cannot run under jax.grad, jit or vmap. Use jo.train, which is pure."
 
 T = TypeVar("T")
 
@@ -29,31 +28,35 @@ T = TypeVar("T")
 class Design:
     seeds: np.ndarray
     grid: dict[str, np.ndarray]
+    """The labels along each axis that comes before the seeds."""
+    settings: dict[str, np.ndarray]
+    """The numbers that vary, each in a shape that broadcasts to the grid's."""
     schedule: list[int]
     """The recorded steps, in order. The last one ends the sweep."""
 
     @classmethod
     def build(
         cls,
-        algorithm: Algorithm,
-        problem: object,
+        case: Case,
         seeds: int | Iterable[int],
-        grid: Mapping[str, object],
         steps: int | None,
         record_every: int | Iterable[int] | None,
-        cells: int,
     ) -> Self:
-        """The design of one of a sweep's `cells`, whose `grid` holds only numbers."""
-        if any(map(is_traced, jax.tree.leaves((algorithm, problem, seeds, dict(grid), steps)))):
+        if any(map(is_traced, jax.tree.leaves((case.algorithm, case.problem, seeds, steps)))):
             raise InputError(TRACED)
-        axes = {name: _axis(algorithm, problem, name, values) for name, values in grid.items()}
-        steps = algorithm.default_steps if steps is None else steps
-        design = cls(_seeds(seeds), axes, _schedule(steps, record_every))
-        if (size := cells * design.size) > MAX_RUNS:
-            raise InputError(f"{size:,} runs is past the limit of {MAX_RUNS:,}.")
-        names = [name for name in axes if name != "gamma"]
-        for values in itertools.product(*(axes[name].tolist() for name in names)):
-            algorithm.replace(**dict(zip(names, values, strict=True))).check()
+        settings = {
+            name: checks.numbers(f"grid['{name}']", values, ("values",))
+            for name, values in case.numbers.items()
+        }
+        if case.trials:
+            grid = {TRIAL: np.array(list(case.trials))}
+        else:
+            grid = {name: _axis(name, values) for name, values in settings.items()}
+            settings = dict(zip(grid, np.ix_(*grid.values()), strict=True))
+        steps = case.algorithm.default_steps if steps is None else steps
+        design = cls(_seeds(seeds), grid, settings, _schedule(steps, record_every))
+        check_runs(design.size)
+        design._check_settings(case)
         return design
 
     @property
@@ -64,19 +67,39 @@ class Design:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def runs(self, indices: np.ndarray) -> Run:
-        """The runs at the given places of the flattened grid, in which seeds vary fastest."""
-        *places, seed_places = np.unravel_index(indices, self.shape)
-        settings = {name: self.grid[name][at] for name, at in zip(self.grid, places, strict=True)}
-        return Run(self.seeds[seed_places], settings)
+    @property
+    def algorithm_settings(self) -> dict[str, np.ndarray]:
+        """Those `settings` that are fields of the algorithm."""
+        others = {name for name in self.settings if name.startswith(ENVIRONMENT)} | {"gamma"}
+        return {name: values for name, values in self.settings.items() if name not in others}
+
+    def of_runs(self, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """`values`, which broadcast to the grid, for the runs at these places of the flat sweep."""
+        places = np.unravel_index(indices, self.shape)
+        return np.broadcast_to(values[..., None], self.shape)[places]
+
+    def seeds_of(self, indices: np.ndarray) -> np.ndarray:
+        """Seeds vary fastest."""
+        return self.seeds[indices % len(self.seeds)]
+
+    def _check_settings(self, case: Case) -> None:
+        for gamma in np.unique(self.settings.get("gamma", [])):
+            getattr(case.problem, "check_discount", checks.discount)(gamma)
+        settings = self.algorithm_settings
+        columns = (column.ravel().tolist() for column in np.broadcast_arrays(*settings.values()))
+        for place, values in enumerate(zip(*columns, strict=True) if settings else [()]):
+            with naming({TRIAL: int(self.grid[TRIAL][place])} if case.trials else {}):
+                case.algorithm.replace(**dict(zip(settings, values, strict=True))).check()
+
+
+def check_runs(count: int) -> None:
+    if count > MAX_RUNS:
+        raise InputError(f"{count:,} runs is past the limit of {MAX_RUNS:,}.")
 
 
 def reusable(values: T) -> T | list[int]:
     """`values`, in a form that every cell can read."""
-    match values:
-        case Iterator():
-            return list(itertools.islice(values, MAX_RUNS + 1))
-    return values
+    return list(itertools.islice(values, MAX_RUNS + 1)) if isinstance(values, Iterator) else values
 
 
 def whole(name: str, value: float, high: int) -> int:
@@ -95,20 +118,10 @@ def _seeds(seeds: int | Iterable[int]) -> np.ndarray:
     return listed
 
 
-def _axis(algorithm: Algorithm, problem: object, name: str, values: object) -> np.ndarray:
-    known = [field.name for field in dataclasses.fields(algorithm)]
-    known += [] if algorithm.average_reward else ["gamma"]
-    if name not in known:
-        raise InputError(
-            f"grid: '{name}' is not a setting here. A grid can vary {', '.join(known)}."
-        )
-    axis = checks.numbers(f"grid['{name}']", values, ("values",))
-    if len(np.unique(axis)) < len(axis):
+def _axis(name: str, values: np.ndarray) -> np.ndarray:
+    if len(np.unique(values)) < len(values):
         raise InputError(f"grid['{name}'] lists a value twice.")
-    if name == "gamma":
-        for gamma in axis:
-            getattr(problem, "check_discount", checks.discount)(gamma)
-    return axis
+    return values
 
 
 def _schedule(steps: int, record_every: int | Iterable[int] | None) -> list[int]:

@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.models.heads import Categorical
+from jaxoffpac.models.heads import Categorical, Head
 from jaxoffpac.models.layouts import Layout
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.problems.environments import Environment
@@ -26,7 +26,6 @@ class Evaluation(struct.PyTreeNode):
     @classmethod
     def build(cls, environment: Environment, policy: Any, episodes: int, horizon: int) -> Self:
         """Refuse a policy that was made for other observations or actions."""
-        environment = environment.identified()
         if isinstance(policy, ObservedPolicy):
             size = Layout.of(jax.eval_shape(environment.reset, jax.random.key(0))[1]).size
             ours, theirs = (
@@ -43,9 +42,7 @@ class Evaluation(struct.PyTreeNode):
         def step(carry: tuple) -> tuple:
             time, states, observations, going, returns = carry
             allowed = jax.vmap(environment.mask)(states) if environment.allowed else None
-            actions = policy.act(params, observations, *[allowed] * (allowed is not None))
-            if getattr(environment.head, "sizes", None) and actions.ndim == 1:
-                actions = environment.head.decoded(actions)
+            actions = likeliest(policy, params, observations, allowed, environment.head)
             keys = jax.random.split(jax.random.fold_in(later_key, time), self.episodes)
             *reached, rewards, terminated, truncated = jax.vmap(environment.step)(
                 keys, states, actions
@@ -64,6 +61,14 @@ class Evaluation(struct.PyTreeNode):
         first = 0, *begun, jnp.ones(self.episodes, bool), jnp.zeros(self.episodes)
         last = jax.lax.while_loop(lambda now: (now[0] < self.horizon) & now[3].any(), step, first)
         return last[-1].mean()
+
+
+def likeliest(
+    policy: Any, params: optax.Params, observations: Any, allowed: Array | None, head: Head
+) -> Array:
+    """A batch of actions as an environment takes them. A user's `act` may number its `Choices`."""
+    actions = policy.act(params, observations, *[allowed] * (allowed is not None))
+    return head.decoded(actions) if actions.ndim == 1 else actions
 
 
 def _described(head: Any, inputs: int) -> str:

@@ -3,6 +3,7 @@
 import bisect
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +38,14 @@ class Group:
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
         self.step, self._steps = 0, FIRST_CHUNK_STEPS
+        # It is traced in this thread, which may have JAX settings of its own. It compiles in
+        # another, beside the first record. If that fails, the first chunk meets the same error.
+        lowered = cast(Any, loop.advance).lower(*self._chunk(0))
         with ThreadPoolExecutor(1) as pool:
-            # An empty chunk compiles the loop, on another core, while the first record compiles.
-            compiled = pool.submit(self._chunk, 0) if jax.process_count() == 1 else None
+            if jax.process_count() == 1:
+                pool.submit(lowered.compile)
             self._latest, _ = self._record()
-        self.loop = str((compiled.result() if compiled else self._chunk(0))[1].value)
+        self.loop = str(lowered.out_info[1].value)
         """Which loop takes the steps, and why."""
         self.initial, self.diverged = self._measured(self._latest)
         self.curves = {
@@ -61,7 +65,7 @@ class Group:
         """Run one chunk, which ends at the next record if not before."""
         index = self.recorded
         steps, began = min(self._steps, self.schedule[index] - self.step), time.perf_counter()
-        self.carry, _ = jax.block_until_ready(self._chunk(steps))
+        self.carry, _ = jax.block_until_ready(loop.advance(*self._chunk(steps)))
         (seconds,) = devices.agree(time.perf_counter() - began)
         self.step, self._latest = self.step + steps, None
         fitting = steps * self._chunk_seconds() / max(seconds, 1e-6)
@@ -69,7 +73,8 @@ class Group:
         if self.step == self.schedule[index]:
             steps = self.step - (self.schedule[index - 1] if index else 0)
             means = self._means(steps)
-            self._latest, self.carry = self._record()
+            self._latest, emptied = self._record()
+            self.carry = emptied._replace(state=self.carry.state)
             measures, diverged = self._measured(self._latest)
             self.diverged |= diverged
             for name, curve in self.curves.items():
@@ -126,9 +131,9 @@ class Group:
     def _means(self, steps: int) -> dict[str, np.ndarray]:
         return devices.fetch(self.carry._replace(state=None), self.size).means(steps)
 
-    def _chunk(self, steps: int) -> tuple[loop.Carry, loop.Fixed]:
+    def _chunk(self, steps: int) -> tuple[loop.Layout, loop.Job, loop.Run, loop.Carry, Span]:
         span = Span(Clock.at(self.step), np.int32(steps))
-        return loop.advance(self.plan.layout, self.job, self.runs, self.carry, span)
+        return self.plan.layout, self.job, self.runs, self.carry, span
 
     def _chunk_seconds(self) -> float:
         mesh = self.plan.layout.mesh

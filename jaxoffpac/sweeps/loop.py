@@ -38,11 +38,18 @@ Measure = Callable[..., Info]
 """A function of the algorithm, its state and its source to named numbers or arrays."""
 
 
+Leaves = dict[str, dict[int, np.ndarray]]
+"""For each of a job's `VARIED_PARTS`, some of its leaves by their place in it."""
+VARIED_PARTS = "source", "evaluation"
+
+
 class Run(NamedTuple):
     """What sets a run apart. Stacked, it describes many."""
 
     seed: np.ndarray | Array
     settings: dict[str, np.ndarray]
+    leaves: Leaves | None = None
+    """What it has in place of the job's own."""
 
 
 class Fixed(struct.PyTreeNode):
@@ -80,7 +87,13 @@ class Job(struct.PyTreeNode):
         def is_fixed(node: object) -> bool:
             return isinstance(node, Fixed)
 
-        job = jax.tree.map(lambda x: x.value if is_fixed(x) else x, self, is_leaf=is_fixed)
+        def with_leaves(part: object, own: dict[int, np.ndarray]) -> object:
+            leaves, structure = jax.tree.flatten(part)
+            return structure.unflatten(own.get(at, leaf) for at, leaf in enumerate(leaves))
+
+        varied = (run.leaves or {}).items()
+        job = self.replace(**{part: with_leaves(getattr(self, part), own) for part, own in varied})
+        job = jax.tree.map(lambda x: x.value if is_fixed(x) else x, job, is_leaf=is_fixed)
         settings, source = dict(run.settings), job.source
         if "gamma" in settings:
             source = source.replace(gamma=settings.pop("gamma"))
@@ -185,18 +198,36 @@ def start(layout: Layout, job: Job, runs: Run) -> Carry:
     return _over_runs(layout.mesh, layout.tile, first_carry, job, runs)
 
 
-@jit_with(RUN_FAST)
+@jit_with(RUN_FAST, donated=(3,))
 def advance(layout: Layout, job: Job, runs: Run, carry: Carry, span: Span) -> tuple[Carry, Fixed]:
-    """Every run's carry after `span`, and the sentence that says which loop took the steps."""
+    """Every run's carry after `span`, and the sentence that says which loop took the steps.
 
-    def advance_tile(shared: tuple[Job, Span], runs: Run, carry: Carry) -> tuple[Carry, Fixed]:
-        job, span = shared
+    It reuses the memory of `carry`, which the caller must not read again.
+    """
+
+    def advance_tile(job: Job, span: Span, runs: Run, carry: Carry) -> Carry:
         words = noise_size(job, jax.tree.map(lambda leaf: leaf[0], runs))
         given = words, runs.seed, runs, carry, span, layout.loop, jax.default_backend()
         carry, sentence = scan_runs(functools.partial(step, job), *given)
-        return carry, Fixed(sentence)
+        sentences.append(sentence)
+        return carry
 
-    return _over_tiles(layout.mesh, layout.tile, advance_tile, (job, span), runs, carry)
+    def on_device(shared: tuple[Job, Span], each: tuple[Run, Carry]) -> Carry:
+        def take_tile(number: Array, carry: Carry) -> Carry:
+            first = number * layout.tile
+            own = jax.tree.map(
+                lambda x: jax.lax.dynamic_slice_in_dim(x, first, layout.tile), (each[0], carry)
+            )
+            stepped = _without_mesh(advance_tile, *shared, *own)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            return jax.tree.map(put, carry, stepped)
+
+        if (tiles := len(each[0].seed) // layout.tile) == 1:
+            return _without_mesh(advance_tile, *shared, *each)
+        return jax.lax.fori_loop(0, tiles, take_tile, each[1])
+
+    sentences: list[str] = []
+    return _over_devices(layout.mesh, on_device)((job, span), (runs, carry)), Fixed(sentences[0])
 
 
 def check_loop(layout: Layout, job: Job, run: Run) -> None:
@@ -204,7 +235,7 @@ def check_loop(layout: Layout, job: Job, run: Run) -> None:
 
     def rehearse(job: Job, run: Run) -> tuple[Carry, Fixed]:
         size = layout.tile * layout.mesh.size
-        runs = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size), run)
+        runs = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape)), run)
         carry = inspect.unwrap(start)(layout, job, runs)
         return inspect.unwrap(advance)(layout, job, runs, carry, Span(Clock.at(0), 0))
 
@@ -213,15 +244,14 @@ def check_loop(layout: Layout, job: Job, run: Run) -> None:
 
 @jit_with(COMPILE_FAST)
 def record(layout: Layout, job: Job, runs: Run, carry: Carry, now: Clock) -> tuple[Record, Carry]:
-    """Evaluate every run's policy, and start its totals afresh."""
+    """Evaluate every run's policy. The carry has fresh totals, and no state, to spare a copy."""
 
     def record_one(shared: tuple[Job, Clock], run: Run, carry: Carry) -> tuple[Record, Carry]:
         found = _record(shared[0].of(run), run, carry.state, carry.totals, shared[1])
         return found, carry._replace(state=None).emptied()
 
     tile = layout.tile if layout.measure_together else 1
-    found, emptied = _over_runs(layout.mesh, tile, record_one, (job, now), runs, carry)
-    return found, emptied._replace(state=carry.state)
+    return _over_runs(layout.mesh, tile, record_one, (job, now), runs, carry)
 
 
 def _beginning(job: Job, run: Run) -> tuple[ArrayTree, Noise]:
@@ -294,22 +324,20 @@ def _over_runs(
 ) -> T:
     """`function(shared, *each)` for every run, that is, along the first axis of `each`."""
     together = jax.vmap(function, (None, *[0] * len(each)))
-    return _over_tiles(mesh, tile, together, shared, *each)
-
-
-def _over_tiles(
-    mesh: Mesh, tile: int, function: Callable[..., T], shared: Job | tuple, *each: Run | Carry
-) -> T:
-    """The same for a `function` that takes a tile of runs at once."""
 
     def on_device(shared: Job | tuple, each: tuple[Run | Carry, ...]) -> T:
         tiles = jax.tree.map(lambda x: x.reshape(len(x) // tile, tile, *x.shape[1:]), each)
-        found = jax.lax.map(lambda own: _without_mesh(function, shared, *own), tiles)
+        found = jax.lax.map(lambda own: _without_mesh(together, shared, *own), tiles)
         return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), found)
 
+    return _over_devices(mesh, on_device)(shared, each)
+
+
+def _over_devices(mesh: Mesh, function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Each device gets all of `function`'s first argument, and its own runs of the second."""
     split = PartitionSpec(RUN_AXIS)
     specs = {"in_specs": (PartitionSpec(), split), "out_specs": split}
-    return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, each)
+    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)
 
 
 def _without_mesh(function: Callable[..., T], *arguments: Any) -> T:

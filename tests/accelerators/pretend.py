@@ -8,6 +8,7 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -55,14 +56,22 @@ class Exported:
         Seen.lines.update(self.lines)
         return getattr(self.jitted, name)
 
+    def trace(self, *arguments, **named):
+        Seen.lines.update(self.lines)
+        with mock.patch.object(Seen, "tracing", True):
+            return self.jitted.trace(*arguments, **named)
+
+    def lower(self, *arguments):
+        """Nothing compiles ahead of its call."""
+        return SimpleNamespace(out_info=self.trace(*arguments).out_info, compile=lambda: None)
+
     def __call__(self, *arguments, **named):
         Seen.lines.update(self.lines)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arguments, named))):
             return self.jitted(*arguments, **named)
         if jax.config.jax_default_device is not None:
             raise OnTheHost
-        with mock.patch.object(Seen, "tracing", True):
-            traced = self.jitted.trace(*arguments, **named)
+        traced = self.trace(*arguments, **named)
         if id(traced.jaxpr) not in Seen.programs:
             Seen.programs[id(traced.jaxpr)] = traced
             self.check(

@@ -32,7 +32,7 @@ RELEASED = [name for name in cases.RUNS if name not in (*computed.NAMES, "off-pa
 def sweep(algorithm, problem, **options):
     Seen.doing = f"{algorithm!r:.200} on {type(problem).__name__}"
     small = {"seeds": 2, "steps": 2, "record_every": 2, "evaluate": False, "progress": False}
-    jo.sweep(algorithm, problem, **small | options)
+    return jo.sweep(algorithm, problem, **small | options)
 
 
 def nnx_layer():
@@ -66,6 +66,15 @@ def sweeps():
             measure=two_timescale_rates.critic_errors(MDP),
             checkpoint=folder,
         )
+
+
+def exported():
+    varied = jo.Environment.parameterised(lambda g: jo.Environment(cases.reset, cases.step, 2), g=1)
+    result = sweep(jo.TwoTimescale(), varied, grid={"environment.g": [1, 2]}, evaluate=True)
+    result.diverged[:] = False  # Every program here returns ones.
+    with tempfile.TemporaryDirectory() as folder:
+        result.export_policy(folder, **{"environment.g": 2})
+        jo.load_policy(folder).act([0.0])
 
 
 def logs():
@@ -116,7 +125,7 @@ if __name__ == "__main__":
     third = np.full((1, 1), 1 / 3, np.float32)
     found["a plain product"] = jax.jit(jax.numpy.dot)(third, np.eye(1)).item()
     Seen.computing = False
-    for workload in sweeps, logs, papers:
+    for workload in sweeps, exported, logs, papers:
         Seen.doing = workload.__name__
         workload()
     found |= {"faults": Seen.faults, "programs": len(Seen.programs)}

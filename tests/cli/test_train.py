@@ -47,7 +47,7 @@ def test_flags_reach_the_algorithm_and_the_grid(tmp_path):
     [
         ("trian", "Unknown command"),
         ("train nothing", "Unknown problem"),
-        ("train --algorithm ppo", "Unknown algorithm"),
+        ("train --algorithm trpo", "Unknown algorithm"),
         ("train --gamma 2", "gamma is 2"),
         ("train --seeds 0", "seeds is 0"),
         ("train --optimizer lion", "lion"),

@@ -245,7 +245,7 @@ DATA = PROBLEMS["dense"].transitions()
     ("algorithm", "problem", "options", "message"),
     [
         (ALGORITHMS, [PROBLEMS["dense"], DATA], {}, "At algorithm='online', problem=1: TwoT"),
-        (ALGORITHMS, PROBLEMS, {"grid": {"solver": ["td"]}}, "'solver' is not a setting of this"),
+        (ALGORITHMS, PROBLEMS, {"grid": {"solver": ["td"]}}, "'solver' is not a setting here"),
         (ALGORITHMS, PROBLEMS, {"grid": {"gamma": [0.5]}}, "'gamma' is not a setting here"),
         (ALGORITHMS, [], {}, "problem is empty"),
         ({}, PROBLEMS, {}, "algorithm is empty"),

@@ -18,6 +18,7 @@ from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.reading.table_writer import write_table
 from jaxoffpac.storage import folders, manifests, npz
+from jaxoffpac.sweeps.results.exported_policy import ExportedPolicy
 
 FOLDER = "policy"
 ARRAYS = "parameters.npz"
@@ -54,14 +55,18 @@ def _details(policy: Policy) -> dict[str, object]:
     }
 
 
-def load_policy(folder: str | Path) -> Policy:
-    """Load the policy that `improve` saved, from its output folder or that folder's `policy/`."""
+def load_policy(folder: str | Path) -> Policy | ExportedPolicy:
+    """Load a policy from the folder that `improve` or a sweep's `export_policy` wrote."""
     folder = Path(folder)
     folders.finish_saving(folder.parent if folder.name == FOLDER else folder)
     folders.finish_saving(folder)
     folder = folder / FOLDER if (folder / FOLDER / manifests.MANIFEST).exists() else folder
     manifest = manifests.read_manifest(folder, "policy")
     try:
+        if manifest["architecture"]["kind"] == ExportedPolicy.KIND:
+            return ExportedPolicy.restore(
+                manifest["architecture"], npz.read_arrays(folder / ARRAYS)
+            )
         policy = _restored(manifest, npz.read_arrays(folder / ARRAYS))
         budget, origin = dict(manifest.get("max_share", {})), str(manifest.get("learned_from", ""))
         return dataclasses.replace(policy, max_share=budget, learned_from=origin)

@@ -1,7 +1,8 @@
 """An environment as two pure functions."""
 
+import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -25,6 +26,15 @@ from jaxoffpac.problems.environments.actions import (
 from jaxoffpac.problems.environments.programs import Identified, program_of
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """How an environment was made: `made` is `make(**parameters)`."""
+
+    make: Callable[..., "Environment"]
+    parameters: Mapping[str, Any]
+    made: "Environment"
+
+
 class Environment(struct.PyTreeNode):
     """An environment as two pure functions. Its state and observation are pytrees of arrays."""
 
@@ -41,6 +51,7 @@ class Environment(struct.PyTreeNode):
     allowed: Callable[[Any], ArrayTree] | None = struct.field(pytree_node=False, default=None)
     """state -> a mask of the discrete actions. For `Choices` it has their shape, or is a tuple
     with a mask for each."""
+    recipe: Recipe | None = struct.field(pytree_node=False, default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gamma", checks.discount(self.gamma))
@@ -49,9 +60,28 @@ class Environment(struct.PyTreeNode):
             raise InputError("allowed must be a function from the state to a mask of the actions.")
 
     @classmethod
+    def parameterised(cls, make: Callable[..., Self], /, **parameters: Any) -> Self:
+        """`make(**parameters)`, as an environment whose `parameters` a sweep's grid can vary."""
+        if not callable(make) or not isinstance(made := make(**parameters), Environment):
+            raise InputError("Expected a function from parameters to an Environment.")
+        return made.replace(recipe=Recipe(make, parameters, made))
+
+    @classmethod
     def from_gymnax(cls, environment: Any, params: Any = None, *, gamma: float = 0.99) -> Self:
-        """Adapt a gymnax environment, wrapped or not, or its id. Its time limit truncates."""
-        return cls(*from_gymnax.adapt(environment, params), gamma=gamma)
+        """Adapt a gymnax environment, wrapped or not, or its id. Its time limit truncates.
+
+        The fields of `params` are its `parameters`.
+        """
+        environment, params = from_gymnax.resolved(environment, params)
+
+        def make(**fields: Any) -> Self:
+            own = dataclasses.replace(params, **fields) if fields else params
+            return cls(*from_gymnax.adapt(environment, own), gamma=gamma)
+
+        fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+        return cls.parameterised(
+            make, **{f.name: getattr(params, f.name) for f in fields if f.init}
+        )
 
     @classmethod
     def from_brax(
@@ -79,6 +109,28 @@ class Environment(struct.PyTreeNode):
         return self.replace(termination_penalty=checks.numbers("termination_penalty", penalty))
 
     @property
+    def parameters(self) -> dict[str, Any]:
+        """Those that `with_parameters` can change. Replacing one of its functions leaves none."""
+        made_of = operator.attrgetter("reset", "step", "actions", "allowed")
+        intact = self.recipe and made_of(self.recipe.made) == made_of(self)
+        return dict(self.recipe.parameters) if self.recipe and intact else {}
+
+    def with_parameters(self, /, **changes: Any) -> "Environment":
+        """This environment made anew with other `parameters`. It keeps its discount and penalty."""
+        known = self.parameters
+        if not (self.recipe and known):
+            raise InputError(
+                "This environment has no parameters to vary. Make it with from_gymnax or "
+                "Environment.parameterised, and leave its functions as they are."
+            )
+        if unknown := [name for name in changes if name not in known]:
+            raise InputError(
+                f"The environment has no parameter '{unknown[0]}'. It has {', '.join(known)}."
+            )
+        made = Environment.parameterised(self.recipe.make, **known | changes)
+        return made.replace(gamma=self.gamma, termination_penalty=self.termination_penalty)
+
+    @property
     def head(self) -> Head:
         return head_for(checked(self.actions))
 
@@ -90,31 +142,26 @@ class Environment(struct.PyTreeNode):
         """An allowed action, as the head numbers it."""
         return random_action(self.head, key, self.mask(state))
 
+    def first_transition(self, key: Array) -> tuple[Any, Any, tuple]:
+        """A first state, its observation, and what a random step from there returns."""
+        state, observation = _returned("reset", self.reset(key), "state, observation")
+        action = self.head.decoded(self.random_action(key, state))
+        stepped = self.step(jax.random.fold_in(key, 1), state, action)
+        expected = "state, observation, reward, terminated, truncated"
+        return state, observation, _returned("step", stepped, expected)
+
+    @property
+    def functions(self) -> dict[str, Callable]:
+        functions = {"reset": self.reset, "step": self.step, "allowed": self.allowed}
+        return {name: each for name, each in functions.items() if each}
+
     def identified(self) -> Self:
         """A copy that equals any other that computes the same, so that `jit` compiles one."""
-        functions = {"reset": self.reset, "step": self.step, "allowed": self.allowed}
-        functions = {name: each for name, each in functions.items() if each}
-        programs = {getattr(each, "program", None) for each in functions.values()}
+        programs = {getattr(each, "program", None) for each in self.functions.values()}
         if len(programs) == 1 and isinstance(self.step, Identified):
             return self
-
-        def transition(key: Array) -> object:
-            state, observation = _returned("reset", self.reset(key), "state, observation")
-            action = self.head.decoded(self.random_action(key, state))
-            stepped = self.step(jax.random.fold_in(key, 1), state, action)
-            expected = "state, observation, reward, terminated, truncated"
-            return state, observation, _returned("step", stepped, expected)
-
-        program, (*first, later) = program_of(transition, jax.random.key(0))
-        _check_alike(first, later[:2])
-        types = jax.tree.map(_common_type, first, list(later[:2]))
-
-        def reset(key: Array) -> tuple:
-            """A 0 that `step` turns into a float is a float from the start."""
-            return tuple(jax.tree.map(jnp.asarray, list(self.reset(key)), types))
-
-        functions["reset"] = reset
-        return self.replace(**{name: Identified(program, each) for name, each in functions.items()})
+        program, shapes = program_of(self.first_transition, jax.random.key(0))
+        return self.replace(recipe=None, **identified_functions(self.functions, program, shapes))
 
     def check_discount(self, gamma: float) -> None:
         """Refuse a discount under which the return has no end in sight."""
@@ -125,6 +172,21 @@ class Environment(struct.PyTreeNode):
                 f"gamma is 1, but no episode terminated in {len(ends):,} random steps, and a "
                 "time limit does not end the return. Use a gamma below 1."
             )
+
+
+def identified_functions(
+    functions: Mapping[str, Callable], program: Hashable, shapes: tuple
+) -> dict[str, Identified]:
+    """An environment's functions, given the program and the shapes of its `first_transition`."""
+    *first, later = shapes
+    _check_alike(first, later[:2])
+    types = jax.tree.map(_common_type, first, list(later[:2]))
+
+    def reset(*arguments: Any) -> tuple:
+        """A 0 that `step` turns into a float is a float from the start."""
+        return tuple(jax.tree.map(jnp.asarray, list(functions["reset"](*arguments)), types))
+
+    return {name: Identified(program, f) for name, f in {**functions, "reset": reset}.items()}
 
 
 def _common_type(first: Any, later: Any) -> Any:

@@ -1,6 +1,6 @@
 """gymnax's environments and wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ from jaxoffpac.models.layouts import Layout
 from jaxoffpac.problems.environments.actions import Choices
 
 
-def adapt(environment: Any, params: Any) -> tuple[Callable, Callable, Any]:
-    """The `reset`, `step` and `actions` of an `Environment`."""
-    base = import_extra("gymnax.environments.environment", "gymnax").Environment
+def resolved(environment: Any, params: Any) -> tuple[Any, Any]:
+    """The environment that an id names, and the default for missing `params`."""
     if isinstance(environment, str):
         try:
             environment = import_extra("gymnax", "gymnax").make(environment)[0]
@@ -24,7 +23,12 @@ def adapt(environment: Any, params: Any) -> tuple[Callable, Callable, Any]:
             raise InputError(f"gymnax cannot make '{environment}': {error}") from error
     if not hasattr(environment, "action_space"):
         raise InputError(f"Expected a gymnax environment or its id, not {environment!r:.60}.")
-    params = environment.default_params if params is None else params
+    return environment, environment.default_params if params is None else params
+
+
+def adapt(environment: Any, params: Any) -> tuple[Callable, Callable, Any]:
+    """The `reset`, `step` and `actions` of an `Environment`."""
+    base = import_extra("gymnax.environments.environment", "gymnax").Environment
     actions, converted = _actions(environment.action_space(params))
     wrapped = getattr(type(environment), "step", None) is not base.step
 
@@ -73,13 +77,11 @@ def _actions(space: Any) -> tuple[Any, Callable[[Array], Any]]:
 
 def _nested(space: Any) -> Any:
     """A pytree of the simple spaces in a `Tuple` or a `Dict`."""
-    match getattr(space, "spaces", None):
-        case None:
-            return space
-        case {**parts}:
-            return {name: _nested(part) for name, part in parts.items()}
-        case parts:
-            return tuple(map(_nested, parts))
+    if (parts := getattr(space, "spaces", None)) is None:
+        return space
+    if isinstance(parts, Mapping):
+        return {name: _nested(part) for name, part in parts.items()}
+    return tuple(map(_nested, parts))
 
 
 def _limits(space: Any) -> list[np.ndarray]:

@@ -81,6 +81,7 @@ def fingerprint(
         for name, tree in given.items()
         if tree is not None
     }
+    run = run._replace(leaves=run.leaves and {"source": run.leaves["source"]})
     trace = jax.make_jaxpr(loop.first_step, return_shape=True)
     traced, shapes = trace(job.replace(measures=(), evaluation=None).traceable(), run)
     programs = {"code in its optimiser, environment, networks or algorithm": traced}

@@ -1,6 +1,5 @@
 """A sweep's checkpoint: a manifest, and the newest snapshot of each group of runs."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +17,7 @@ from jaxoffpac.storage.manifests import (
     write_manifest,
 )
 from jaxoffpac.sweeps import devices
-from jaxoffpac.sweeps.axes import Case
+from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.checkpoints import migrations, snapshots
 from jaxoffpac.sweeps.checkpoints.fingerprint import Mark
 from jaxoffpac.sweeps.checkpoints.snapshots import LAST_RENAMING_FORMAT, Snapshot
@@ -45,7 +44,7 @@ def held(folder: Path) -> Iterator[None]:
         yield
 
 
-def divided(folder: Path, axes: Mapping[str, Sequence[Json]]) -> list[Path]:
+def divided(folder: Path, axes: Mapping[str, Sequence[Json]], cells: int) -> list[Path]:
     """A checkpoint folder for each cell along `axes`. Without any axes, that is `folder` itself."""
     labels = [[name, values] for name, values in axes.items()]
 
@@ -63,8 +62,7 @@ def divided(folder: Path, axes: Mapping[str, Sequence[Json]]) -> list[Path]:
             write_manifest(folder, KIND, {"cell_axes": labels}, files=())
 
     devices.on_first_host(check)
-    cells = range(math.prod(map(len, axes.values())))
-    return [folder / f"cell-{cell}" for cell in cells] if axes else [folder]
+    return [folder / f"cell-{cell}" for cell in range(cells)] if axes else [folder]
 
 
 def begun_in(folder: Path) -> int:

@@ -11,8 +11,9 @@ from jaxoffpac.spreadsheets import as_cell
 from jaxoffpac.storage.folders import finish_saving, output_folder
 from jaxoffpac.storage.manifests import read_manifest
 from jaxoffpac.storage.npz import read_arrays, write_arrays
-from jaxoffpac.sweeps.axes import Label
-from jaxoffpac.sweeps.results.labelling import by_cell, labelled
+from jaxoffpac.sweeps.labels import Label
+from jaxoffpac.sweeps.results.exporting import Actors, Template
+from jaxoffpac.sweeps.results.labelling import cell_keys, labelled
 
 if TYPE_CHECKING:
     from jaxoffpac.sweeps.results.result import SweepResult
@@ -24,15 +25,21 @@ FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"
 def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
     steps = result.curves["step"].values.tolist()
     details = result.description | {"steps": steps, "warnings": list(result.warned)}
+    actors, params = result.actors, result.params
+    templates = list(map(actors.template, range(len(actors.cells)))) if actors else []
+    details["actors"] = [each and each.architecture for each in templates]
+    if result.description.get("params_by_cell"):
+        places = enumerate(_cell_keys(result.description))
+        params = {str(place): params[key] for place, key in places if key in params}
     with output_folder(folder, KIND, details, overwrite) as draft:
-        apart = result.description.get("params_by_cell")
-        params = list(result.params.values()) if apart else result.params
         parts = {
             "diverged": result.diverged,
             "optimal": result.optimal,
             "curves": dict(result.curves),
             "warned": {str(place): runs for place, runs in enumerate(result.warned.values())},
             "params": serialization.to_state_dict(params),
+            "actors": {str(cell): each.arrays for cell, each in enumerate(templates) if each},
+            "actor_places": actors and actors.places,
         }
         flat = traverse_util.flatten_dict(parts, sep="/")
         arrays = {name: np.asarray(part) for name, part in flat.items() if part is not None}
@@ -40,7 +47,7 @@ def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
         if result.policy is not None:
             write_arrays(draft / "policy.npz", {"probs": result.policy.values})
         if result.curves:
-            result.summary().rename(index=_as_text).to_csv(draft / "summary.csv")
+            result.summary().rename(index=_as_text).map(_as_text).to_csv(draft / "summary.csv")
             result.plot().savefig(draft / "curves.png", dpi=130)
 
 
@@ -58,13 +65,34 @@ def read(folder: Path) -> dict:
         sentences = description.pop("warnings", ())
         warned = {sentence: flat[f"warned/{place}"] for place, sentence in enumerate(sentences)}
         params = traverse_util.unflatten_dict(flat, sep="/")["params"]
+        actors = _actors(description.pop("actors", ()), flat)
         if description.get("params_by_cell"):
-            cells = {name: axes[name] for name in description["cell_axes"]}
-            params = by_cell(cells, [params[str(place)] for place in range(len(params))])
-        return labelled(axes, curves, flat, warned) | {"params": params, "description": description}
-    except (OSError, ValueError, KeyError) as error:
+            keys = _cell_keys(description)
+            params = {keys[int(place)]: params[place] for place in sorted(params, key=int)}
+        fields = {"params": params, "description": description, "actors": actors}
+        return labelled(axes, curves, flat, warned) | fields
+    except (OSError, ValueError, LookupError) as error:
         raise InputError(f"The saved sweep in {folder} is damaged: {error}") from error
 
 
+def _cell_keys(description: dict) -> list:
+    grid = dict(description["grid"])
+    return cell_keys({name: grid[name] for name in description["cell_axes"]})
+
+
+def _actors(architectures: list[dict | None], arrays: dict) -> Actors | None:
+    """Formats before 4 have none."""
+
+    def template(cell: int, architecture: dict) -> Template:
+        prefix = f"actors/{cell}/"
+        own = {
+            name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
+        }
+        return Template(architecture, own)
+
+    cells: list = [each and template(cell, each) for cell, each in enumerate(architectures)]
+    return Actors(cells, arrays["actor_places"]) if cells else None
+
+
 def _as_text(label: Label) -> Label:
-    return as_cell(str(label)) if label == str(label) else label
+    return as_cell(label) if isinstance(label, str) else label

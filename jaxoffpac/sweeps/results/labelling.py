@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from chex import ArrayTree
 from numpy.typing import ArrayLike
 
-from jaxoffpac.sweeps.axes import Label
+from jaxoffpac.sweeps.labels import Label
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,8 +24,7 @@ def labelled(axes: Mapping[str, ArrayLike], curves: Arrays, arrays: Arrays, warn
         return xr.DataArray(values, {name: coords[name] for name in names if name in axes}, names)
 
     def curve(name: str, values: np.ndarray | None) -> xr.DataArray:
-        sizes = np.asarray(values).shape[len(axes) :]
-        own = {f"{name}_dim_{axis}": np.arange(size) for axis, size in enumerate(sizes)}
+        own = own_axes(name, np.asarray(values).shape[len(axes) :])
         return label(values, *axes, *own).assign_coords(own)
 
     coords = {name: _coordinate(labels) for name, labels in axes.items()}
@@ -41,10 +39,18 @@ def labelled(axes: Mapping[str, ArrayLike], curves: Arrays, arrays: Arrays, warn
     }
 
 
-def by_cell(axes: Mapping[str, Sequence[Label]], trees: Sequence[ArrayTree]) -> dict:
-    """`trees` by their cells' labels: tuples of them, if there are several axes."""
-    places = itertools.product(*axes.values()) if len(axes) > 1 else next(iter(axes.values()))
-    return dict(zip(places, trees, strict=False))
+def own_axes(curve: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """The axes of a measure that is an array."""
+    return {f"{curve}_dim_{axis}": np.arange(size) for axis, size in enumerate(shape)}
+
+
+def cell_key(labels: Sequence[Label]) -> Label | tuple[Label, ...]:
+    """How a dict by cell names one: by its label, or by a tuple if there are several axes."""
+    return tuple(labels) if len(labels) > 1 else labels[0]
+
+
+def cell_keys(axes: Mapping[str, Sequence[Label]]) -> list[Label | tuple[Label, ...]]:
+    return list(map(cell_key, itertools.product(*axes.values())))
 
 
 def among(runs: "xr.DataArray") -> str:

@@ -15,11 +15,12 @@ import optax
 from chex import ArrayTree
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps.axes import Label
-from jaxoffpac.sweeps.descriptions import Json
+from jaxoffpac.sweeps.descriptions import Json, worded
+from jaxoffpac.sweeps.labels import TRIAL, Label, native
 from jaxoffpac.sweeps.results import files, intervals
+from jaxoffpac.sweeps.results.exporting import Actors, save_table
 from jaxoffpac.sweeps.results.intervals import Centre
-from jaxoffpac.sweeps.results.labelling import among, labelled
+from jaxoffpac.sweeps.results.labelling import among, cell_key, labelled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,6 +65,8 @@ class SweepResult:
     """The algorithm's final state. It is not saved, nor kept if the sweep ran in groups."""
     warned: "dict[str, xr.DataArray]" = field(default_factory=dict)
     """For the sentence of each of the `warnings`, the runs that it is about."""
+    actors: Actors | None = None
+    """What `export_policy` needs beside the parameters."""
 
     @classmethod
     def assemble(
@@ -73,6 +76,7 @@ class SweepResult:
         schedule: list[int],
         optimal: np.ndarray | None,
         description: dict[str, Json],
+        actors: Actors,
     ) -> Self:
         """Join the groups' outcomes. Runs and records that were never reached are missing."""
         shape = tuple(map(len, axes.values()))
@@ -92,12 +96,8 @@ class SweepResult:
         found = jax.tree.map(join, *map(with_every_warning, outcomes))
         curves = found.curves
         if optimal is not None:
-            optimal = np.broadcast_to(optimal, shape[:-1])
-            best = optimal[..., None, None]
-            gap = best - found.initial["value"][..., None]
-            rounding = 1e-5 * np.abs(best)
-            left = (best - curves["value"]) / np.where(gap > rounding, gap, np.nan)
-            curves.setdefault("gap", left)
+            curves = with_gap(curves, found.initial["value"][..., None], optimal[..., None, None])
+            optimal = optimal.copy()
         reached = outcomes[0].recorded.max()
         first_records = (slice(None),) * len(shape) + (slice(reached),)
         arrays = labelled(
@@ -106,7 +106,19 @@ class SweepResult:
             {"diverged": found.diverged, "policy": found.probs, "optimal": optimal},
             {text: runs & ~found.diverged for text, runs in found.warned.items()},
         )
-        return cls(**arrays, params=found.params, description=description, state=found.state)
+        return cls(
+            **arrays, params=found.params, description=description, state=found.state, actors=actors
+        )
+
+    @property
+    def trials(self) -> "pd.DataFrame | None":
+        """Each trial's settings, if the grid was a list. NaN where a trial left one as it was."""
+        import pandas as pd
+
+        if "trials" not in self.description:
+            return None
+        rows = [{k: worded(v) for k, v in trial.items()} for trial in self.description["trials"]]
+        return pd.DataFrame(rows, pd.RangeIndex(len(rows), name=TRIAL))
 
     @property
     def warnings(self) -> list[str]:
@@ -150,7 +162,7 @@ class SweepResult:
         pool: bool | None = None,
         baseline: Mapping[str, Label] | None = None,
     ) -> "pd.DataFrame":
-        """One row per combination of labels: `statistics` at the last step, and more."""
+        """One row per combination of labels: any trial's settings, then the last `statistics`."""
         last = self._last_records()
 
         def final(curve: str | None) -> "xr.Dataset":
@@ -167,7 +179,12 @@ class SweepResult:
             table["steps"] = self.curves["step"][last].drop_vars("step")
         if not table.dims:
             table = table.expand_dims(algorithm=[self.description["algorithm"]])
-        return table.to_dataframe(table["mean"].dims)
+        frame = table.to_dataframe(table["mean"].dims)
+        if (trials := self.trials) is None:
+            return frame
+        settings = trials.loc[frame.index.get_level_values(TRIAL)].set_axis(frame.index)
+        settings = settings.rename(columns={name: f"{name} (setting)" for name in frame})
+        return settings.assign(**{str(name): frame[name].to_numpy() for name in frame})
 
     def plot(
         self,
@@ -212,6 +229,40 @@ class SweepResult:
         if jax.process_index() == 0:
             files.write(self, Path(folder), overwrite)
 
+    def export_policy(
+        self,
+        folder: str | Path,
+        seed: int | None = None,
+        *,
+        overwrite: bool = False,
+        **labels: Label,
+    ) -> None:
+        """Write one run's policy, for `load_policy`. Of several hosts, only the first writes.
+
+        Args:
+            folder: Where to write it.
+            seed: The run's seed; by default the first.
+            overwrite: Whether to replace what jaxoffpac wrote there earlier.
+            labels: The run's label on each other axis that has several, as in `trial=3`.
+        """
+        at = self._place(labels | {"seed": self.description["seeds"][0] if seed is None else seed})
+        params = self._params_at(at)
+        if self.diverged[at] or params is None:
+            raise InputError("That run diverged or never began, so it has no policy.")
+        if jax.process_index() > 0:
+            return
+        if self.policy is not None and len(probs := self.policy[at].dropna("state", how="all")):
+            return save_table(probs.dropna("action").values, Path(folder), overwrite)
+        if self.actors is None:
+            raise InputError(
+                "The release that saved this result kept its parameters, but not its model. Run "
+                "the sweep again, or resume its checkpoint, and export from that result."
+            )
+        cell, variant = self.actors.places[tuple(at.values())[:-1]]
+        if (template := self.actors.template(cell)) is None:
+            raise InputError("To be exported, a policy needs numbered states or an act method.")
+        template.filled(variant, params).save(folder, overwrite)
+
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read what `save` wrote."""
@@ -225,6 +276,30 @@ class SweepResult:
             title += f" after {self.curves['step'].values[-1]:,} steps"
         warnings = (f"Warning: {text}" for text in self.warnings)
         return "\n".join([title, table.to_string(float_format="{:.5g}".format), *warnings])
+
+    def _place(self, labels: Mapping[str, Label]) -> dict[str, int]:
+        """One run's index along each axis."""
+        known = {str(axis): self.diverged[axis].values.tolist() for axis in self.diverged.dims}
+        if unknown := sorted(labels.keys() - known.keys()):
+            raise InputError(f"There is no axis '{unknown[0]}'. There are {', '.join(known)}.")
+        place = {}
+        for axis, choices in known.items():
+            if axis not in labels and len(choices) > 1:
+                raise InputError(f"Say which {axis} to take, of {choices!r:.200}.")
+            if (label := native(labels.get(axis, choices[0]))) not in choices:
+                raise InputError(f"No run has {axis}={label!r}. Choose from {choices!r:.200}.")
+            place[axis] = choices.index(label)
+        return place
+
+    def _params_at(self, place: Mapping[str, int]) -> Any:
+        """One run's parameters, or None if it never began."""
+        params, place = self.params, dict(place)
+        if self.description.get("params_by_cell"):
+            labels = dict(self.description["grid"])
+            key = [labels[axis][place.pop(axis)] for axis in self.description["cell_axes"]]
+            params = params.get(cell_key(key))
+        params = jax.tree.map(operator.itemgetter(tuple(place.values())), params)
+        return None if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(params)) else params
 
     def _runs(self, curve: str | None, baseline: Mapping[str, Label] | None) -> "xr.DataArray":
         """A curve of each run, less that of its partner at `baseline`. NaN if either diverged."""
@@ -284,3 +359,12 @@ class SweepResult:
         if name not in known:
             raise InputError(f"There is no curve '{name}'. Choose from {', '.join(known)}.")
         return name
+
+
+def with_gap(
+    curves: dict[str, np.ndarray], first: np.ndarray, best: np.ndarray
+) -> dict[str, np.ndarray]:
+    """With the share of the optimality gap that is left, of that at the `first` value."""
+    gap, rounding = best - first, 1e-5 * np.abs(best)
+    left = (best - curves["value"]) / np.where(gap > rounding, gap, np.nan)
+    return curves | {"gap": curves.get("gap", left)}
