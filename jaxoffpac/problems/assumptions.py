@@ -56,6 +56,11 @@ def check_assumptions(
             "The two time-scale theorems are about the average reward. Their paper states no "
             "assumptions for objective='start-state'."
         )
+    if hasattr(algorithm, "estimator") and algorithm.average_reward:
+        raise InputError(
+            "DR-Off-PAC's theorems are about the discounted return. No theorem covers "
+            "objective='average-reward'."
+        )
     with float64_on_host():
         if algorithm.average_reward:
             found = _on_policy(algorithm, problem, probs)

@@ -58,7 +58,7 @@ def _said(algorithm: Algorithm, reward: float, terminated: np.ndarray) -> list[s
     if algorithm.average_reward:
         return [
             f"{fact}, so all policies earn the same per step. To make an episode's end matter, "
-            "give the problem a termination penalty, or use objective='start-state'."
+            "give the problem a termination penalty, or choose the return as the objective."
         ]
     # Nothing is earned after the end, so the returns do vary.
     return []

@@ -52,6 +52,7 @@ def sweeps():
     jo.train(algorithm, algorithm.prepare(MDP), 0, 2)
     sweep(jo.DROffPAC(policy=nnx_layer(), q=jo.Structured(cases.SMALL)), environment)
     sweep(jo.DROffPAC(estimator="I", solver="gtd"), environment)
+    sweep(jo.DROffPAC(objective="average-reward"), MDP)
     sweep(jo.SAC(), environment.replace(actions=(-1, 1)))
     sweep(jo.DQN(), environment)
     sweep(jo.PPO(), environment)

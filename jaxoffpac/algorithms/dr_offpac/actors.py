@@ -38,8 +38,7 @@ class Penalised(struct.PyTreeNode):
     def update(self, state: State, gradient: optax.Params, scene: Scene, noise: Noise) -> State:
         source, summary, penalty = scene.source, scene.source.summary, scene.settings.kl_penalty
         if penalty is None and summary.penalty is not None:
-            spread = summary.returns.moments(source.gamma)[1]
-            penalty = summary.penalty * spread / summary.reward_range
+            penalty = summary.penalty * source.q_moments[1] / summary.reward_range
         if penalty is not None:
             shares = penalty * summary.state_shares
             pull = jax.grad(lambda w: jnp.sum(shares * source.policy.divergence(w)))(state.params)

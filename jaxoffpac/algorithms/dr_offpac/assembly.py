@@ -14,7 +14,8 @@ from jaxoffpac.algorithms.dr_offpac.corrections import Forward
 from jaxoffpac.algorithms.dr_offpac.critic_one import Joint, Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, linear_critic
 from jaxoffpac.algorithms.dr_offpac.network_critics import network_critic
-from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Source
+from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Objective, Source
 from jaxoffpac.algorithms.dr_offpac.settings import Given, Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.optimisers import Optimiser
@@ -27,6 +28,7 @@ from jaxoffpac.models.pair_models import Network, Rows
 from jaxoffpac.models.policies import Softmax
 from jaxoffpac.models.state_models import state_model
 from jaxoffpac.problems.experience import Experience
+from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.problems.transitions import Transitions
 
 ESTIMATORS = {
@@ -48,7 +50,7 @@ NETWORK_SETTINGS = {
 }
 # The settings that decide which parts a source has.
 PREPARED = "estimator", "mode", "form", "solver", "critic_one", "iterate", "sampling", "whiten"
-PREPARED += "batch_size", "buffer_size", "num_envs", "updates_per_step", "n_step"
+PREPARED += "batch_size", "buffer_size", "num_envs", "updates_per_step", "n_step", "objective"
 # The settings that have a meaning only on an environment.
 ONLINE = "num_envs", "updates_per_step", "n_step", "entropy", "novelty", "warm_up"
 LINEAR_OPTIMISER = Optimiser(step=0.01, sgd_step=0.1, b2=0.99, eps=1e-16)
@@ -60,31 +62,36 @@ HIDDEN_COLUMNS = 100
 DISCRETE_PENALTY, CONTINUOUS_PENALTY = 0.001, 0.02
 
 
-def finite_source(settings: Settings, data: Transitions) -> Source:
-    data.check_discount(data.gamma)
-    _check_offline(settings)
+def finite_source(settings: Settings, problem: FiniteMDP | Transitions) -> Source:
+    data = problem.transitions() if isinstance(problem, FiniteMDP) else problem
     shares = data.distribution()
+    objective = chosen_objective(settings, shares)
+    objective.discount(problem)
+    gamma = objective.discount(data)
+    _check_offline(settings)
     batch_size = settings.batch_size or int(np.clip(shares.size // 2, *BATCH_SIZES))
     importance = streams.balanced(shares) if settings.sampling == "balanced" else 1.0
     # One transition's share is the floor, or a rare pair would overshoot when it is drawn.
     # A floor that followed each batch's own shares would bias the flow equations.
     weights = (shares > 0) * np.maximum(shares, importance / batch_size)
-    critics = Four(*(_finite_critic(settings, role, data, weights) for role in Four._fields))
+    critics = Four(*(_finite_critic(settings, x, data, weights, objective) for x in Four._fields))
     features = np.asarray(data.features.q), np.asarray(data.features.ratio)
     check_joint(settings, critics, shared=np.array_equal(*features))
     critics = repairs.paired(critics)
     reweighted = None if np.allclose(importance, 1) else np.ravel(importance)[data.pairs]
     sampler = streams.Sampler.build(data, data.pairs, reweighted)
     stream = streams.FiniteStream(sampler, batch_size, shares.size)
-    summary, policy = Summary.build(data, shares, weights), _softmax(settings, data, shares > 0)
+    summed = data.replace(terminated=objective.terminal(data.terminated))
+    summary, policy = Summary.build(summed, shares, weights), _softmax(settings, data, shares > 0)
     optimiser = LINEAR_OPTIMISER if settings.policy is None else NETWORK_OPTIMISER
     optimiser.rehearse(policy.init, settings)
     parts, audit = chosen_parts(settings, optimiser), Audit.build(settings, data, critics)
-    return Source(stream, summary, data.gamma, policy, critics, audit=audit, **parts)
+    return Source(stream, summary, objective, gamma, policy, critics, audit=audit, **parts)
 
 
 def observed_source(settings: Settings, data: Experience) -> Source:
-    data.check_discount(data.gamma)
+    objective = chosen_objective(settings)
+    gamma = objective.discount(data)
     _check_offline(settings)
     _check_networks(settings)
     policy = _observed_policy(settings, data)
@@ -111,9 +118,10 @@ def observed_source(settings: Settings, data: Experience) -> Source:
         streams.TabulatedStream(*held) if data.tabulated else streams.ObservedStream(*held, columns)
     )
     shares = np.bincount(data.states, data.weights, len(data.observations))[:, None]
-    summary = Summary.build(data, shares, shares).replace(penalty=penalty)
+    summed = data.replace(terminated=objective.terminal(data.terminated))
+    summary = Summary.build(summed, shares, shares).replace(penalty=penalty)
     parts = chosen_parts(settings, NETWORK_OPTIMISER)
-    return Source(stream, summary, data.gamma, policy, critics, **parts)
+    return Source(stream, summary, objective, gamma, policy, critics, **parts)
 
 
 def check_source(source: Source, settings: Settings) -> None:
@@ -138,7 +146,9 @@ def chosen_parts(settings: Settings, optimiser: Optimiser, iterate: str = "last"
     }
 
 
-def _finite_critic(settings: Settings, role: str, data: Transitions, weights: np.ndarray) -> Critic:
+def _finite_critic(
+    settings: Settings, role: str, data: Transitions, weights: np.ndarray, objective: Objective
+) -> Critic:
     if role not in ESTIMATORS[settings.estimator]:
         return Off()
     match getattr(settings, role):
@@ -146,6 +156,7 @@ def _finite_critic(settings: Settings, role: str, data: Transitions, weights: np
             return Fixed(given)
         case None:
             features = getattr(data.features, role)
+            features = None if features is None else objective.features(features)
             return linear_critic(role, features, weights, settings.solver, settings.whiten)
         case architecture:
             _check_networks(settings)

@@ -77,15 +77,16 @@ class Audit(struct.PyTreeNode):
         scene = Scene(batch, source, settings, state.params)
         critics = repairs.working(source, settings)
         q, ratio = critics.q.read(fits.q, scene), critics.ratio.read(fits.ratio, scene)
+        ratio, level = source.objective.normalised(ratio, scene), source.objective.level(source)
         full_q, full_ratio = q, ratio
         if (settings.estimator, settings.mode) == ("DR", "adjoint"):
             full_q = _sum(q, critics.grad_ratio.read(fits.grad_ratio, scene))
             full_ratio = _sum(ratio, critics.grad_q.read(fits.grad_q, scene._replace(ratio=ratio)))
         misfits = Four(
-            q=_value_misfit(batch, q),
+            q=_value_misfit(batch, q, level),
             ratio=_flow_misfit(batch, ratio),
             grad_q=_flow_misfit(batch, full_ratio),
-            grad_ratio=_value_misfit(batch, full_q),
+            grad_ratio=_value_misfit(batch, full_q, level),
         )
         negative = False if full_ratio is None else full_ratio < 0
         return misfits, jnp.sum(batch.spread(1.0) * negative)
@@ -93,7 +94,7 @@ class Audit(struct.PyTreeNode):
     def _batch(self, probs: Array, source: Source) -> Batch:
         """Every transition, with its weight."""
         data = jax.tree.map(jnp.asarray, self.data)
-        return Batch(
+        batch = Batch(
             probs,
             pairs=data.pairs,
             rewards=data.rewards,
@@ -103,15 +104,16 @@ class Audit(struct.PyTreeNode):
             starts=jnp.arange(len(data.initial)),
             start_weights=source.scale * data.initial,
         )
+        return source.objective.posed(batch)
 
 
-def _value_misfit(batch: Batch, q: Array | None) -> Array:
+def _value_misfit(batch: Batch, q: Array | None, level: float) -> Array:
     """The size of the pairs' mean TD errors, over that of single ones or of a constant Q's."""
     if q is None:
         return jnp.ones(())
-    errors, shares, ending = estimators.surprises(batch, q), batch.spread(1.0), 1 - batch.discounts
-    level = jnp.sum(batch.weights * batch.rewards) / jnp.sum(batch.weights * ending)
-    units = (jnp.sum(batch.weights * each**2) for each in (errors, batch.rewards - ending * level))
+    errors, shares = estimators.surprises(batch, q), batch.spread(1.0)
+    constant = estimators.surprises(batch, jnp.full_like(q, level))
+    units = (jnp.sum(batch.weights * each**2) for each in (errors, constant))
     means = batch.spread(errors) / jnp.where(shares > 0, shares, 1)
     return jnp.sqrt(jnp.sum(shares * means**2) / jnp.maximum(jnp.maximum(*units), 1e-30))
 
@@ -122,7 +124,7 @@ def _flow_misfit(batch: Batch, ratio: Array | None) -> Array:
         return jnp.ones(())
     imbalance, shares = estimators.imbalance(batch, ratio), batch.spread(1.0)
     local = jnp.abs(imbalance).sum() / jnp.maximum(jnp.sum(shares * jnp.abs(ratio)), 1e-30)
-    return jnp.maximum(local, jnp.abs(imbalance.sum()) / batch.start_weights.sum())
+    return jnp.maximum(local, jnp.abs(imbalance.sum()) / batch.births().sum())
 
 
 def _sufficient(right: Mapping[str, Array]) -> Array:

@@ -52,6 +52,8 @@ class Batch(struct.PyTreeNode):
     lookahead: Lookahead | None = None
     curves: dict[str, Array] = struct.field(default_factory=dict)
     """What a sweep should record of this draw."""
+    lengths: Array | None = None
+    """(N,): how many steps' rewards each of `rewards` holds, if that is not 1."""
 
     @property
     def sampled(self) -> bool:
@@ -74,6 +76,10 @@ class Batch(struct.PyTreeNode):
         if density is None:
             return self
         return self.replace(weights=self.weights * self.at_pairs(density))
+
+    def centred(self, errors: Array) -> Array:
+        """(N,): TD errors less the average reward, which a discounted objective does not have."""
+        return errors
 
     def at_pairs(self, table: Array) -> Array:
         """(N,): f(s, a)."""

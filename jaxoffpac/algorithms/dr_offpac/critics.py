@@ -15,7 +15,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.models.pair_models import Linear, Table
 
 STEPS = {"td": 0.2, "lstd": 0.02, "gtd": 0.03, "adam": 0.002, "online adam": 0.001}
-STEPS["slow adam"] = STEPS["online adam"]
+STEPS |= {"slow adam": STEPS["online adam"], "differential adam": 0.003}
 # A correction's own noise goes straight into the gradient, so one on shared features learns slowly.
 CORRECTION_SLOWDOWN = 0.1
 TD_FLOW_SLOWDOWN = 0.25
@@ -73,7 +73,7 @@ class LinearCritic(struct.PyTreeNode):
 
     def init(self, key: Array, source: Source) -> Iterate:
         # The constants that solve the two equations on average, and no corrections.
-        levels = {"q": source.summary.mean_reward / source.scale, "ratio": 1.0}
+        levels = {"q": source.objective.level(source), "ratio": 1.0}
         return solvers.start(self.solver, self.model.constant(levels.get(self.role, 0.0)))
 
     def read(self, fit: Iterate, scene: Scene) -> Array:

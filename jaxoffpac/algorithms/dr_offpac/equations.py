@@ -22,9 +22,9 @@ class Equation(NamedTuple):
 
 
 def td_errors(batch: Batch, rewards: Array, values: Array) -> Array:
-    """(N,): delta = r + g Qbar(s') - Q(s, a)."""
+    """(N,): delta = r + g Qbar(s') - Q(s, a), less any average reward."""
     chex.assert_equal_shape([rewards, batch.pairs])
-    return rewards + batch.ahead(values) - batch.at_pairs(values)
+    return batch.centred(rewards + batch.ahead(values) - batch.at_pairs(values))
 
 
 def value_equation(batch: Batch, rewards: Array, density: Array | None = None) -> Equation:

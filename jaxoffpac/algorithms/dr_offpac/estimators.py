@@ -21,7 +21,7 @@ def inflow(batch: Batch, ratio: Values) -> Array:
 
 def surprises(batch: Batch, q: Values) -> Array:
     """(N,): delta, all of which a correct Q averages away."""
-    return batch.rewards if q is None else td_errors(batch, batch.rewards, q)
+    return batch.centred(batch.rewards) if q is None else td_errors(batch, batch.rewards, q)
 
 
 def imbalance(batch: Batch, ratio: Values) -> Array:

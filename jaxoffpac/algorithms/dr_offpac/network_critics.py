@@ -91,12 +91,12 @@ class ValueNetwork(NetworkCritic):
         return self.model.apply(params, scene.batch.rows, others=False)
 
     def _values(self, outputs: Array, scene: Scene) -> Array:
-        level, spread = scene.source.summary.returns.moments(scene.source.gamma)
+        level, spread = scene.source.q_moments
         return level + spread * outputs
 
     def _held(self, fit: Fit, scene: Scene) -> Array:
-        limits = scene.source.summary.returns.limits(scene.source.gamma)
-        return jnp.clip(self.read(fit, scene), *limits)
+        updates = optax.tree.get(fit.moments, "count").astype(float)
+        return scene.source.objective.bootstrapped(self.read(fit, scene), updates, scene.source)
 
 
 class ValueFixNetwork(ValueNetwork):
@@ -109,7 +109,7 @@ class ValueFixNetwork(ValueNetwork):
         return jnp.clip(self.read(fit, scene), -self._unit(scene.source), self._unit(scene.source))
 
     def _unit(self, source: Source) -> Array:
-        return FIX_SHARE * source.summary.returns.moments(source.gamma)[1]
+        return FIX_SHARE * source.q_moments[1]
 
 
 class RatioNetwork(NetworkCritic):

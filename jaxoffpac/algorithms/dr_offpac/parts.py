@@ -7,6 +7,7 @@ steps, since a grid changes those after `prepare`.
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax import Array
@@ -16,9 +17,16 @@ from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.equations import Equation
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
+from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.experience import Experience
+from jaxoffpac.problems.mdp import FiniteMDP
+from jaxoffpac.problems.transitions import Transitions
 
 T = TypeVar("T")
+Flags = TypeVar("Flags", Array, np.ndarray)
+Problem = FiniteMDP | Transitions | Experience | Environment
 
 
 class Four(NamedTuple, Generic[T]):
@@ -63,6 +71,56 @@ class Scene(NamedTuple):
     def under(self, params: optax.Params) -> Batch:
         """The batch as a function of the policy's parameters."""
         return self.batch.replace(probs=self.source.policy.probs(params))
+
+
+class Objective(Protocol):
+    """What J is. The other parts learn of it only through the batch, and the units of Q."""
+
+    def discount(self, problem: Problem) -> float:
+        """The source's gamma. It refuses a problem on which J is not defined."""
+        ...
+
+    def terminal(self, terminated: Flags) -> Flags:
+        """Which of the steps that end an episode also end the sum of rewards."""
+        ...
+
+    def features(self, features: np.ndarray) -> np.ndarray:
+        """(S, A, k): a linear critic's features, with any that its equation needs."""
+        ...
+
+    def posed(self, batch: Batch) -> Batch:
+        """A stream's batch as one on which the critics' equations are this objective's."""
+        ...
+
+    def normalised(self, ratio: Array | None, scene: Scene) -> Array | None:
+        """The ratio's table as the estimators use it."""
+        ...
+
+    def scale(self, source: "Source") -> float:
+        """The total weight of a batch's start states, which is the inverse of the horizon."""
+        ...
+
+    def level(self, source: "Source") -> float:
+        """The constant Q whose mean TD error is 0."""
+        ...
+
+    def q_moments(self, returns: Returns, gamma: float) -> tuple[Array, Array]:
+        """The level and the spread of Q, which are the units of a network's output."""
+        ...
+
+    def bootstrapped(self, q: Array, updates: Array, source: "Source") -> Array:
+        """What a network's targets take from its own values `q`, after so many updates."""
+        ...
+
+    def limits(self, returns: Returns, gamma: float) -> tuple[Array, Array]:
+        """The lowest and highest `estimate` that the rewards allow."""
+        ...
+
+    def estimate(
+        self, batch: Batch, q: Array | None, ratio: Array | None, source: "Source"
+    ) -> Array:
+        """The doubly robust estimate of the policy's value, in the units that users are shown."""
+        ...
 
 
 class Collector(Protocol[T]):
@@ -186,6 +244,7 @@ class Auditor(Protocol):
 class Source(struct.PyTreeNode):
     stream: Stream
     summary: Summary
+    objective: Objective
     gamma: float
     policy: Any
     """A `Softmax`, or an `ObservedPolicy` that the stream puts on each batch's rows."""
@@ -204,14 +263,20 @@ class Source(struct.PyTreeNode):
 
     @property
     def scale(self) -> float:
-        """c = 1 - E_d[g]."""
-        return 1 - self.gamma * self.summary.continuing_share
+        """c, which is 1 - E_d[g] for the discounted return."""
+        return self.objective.scale(self)
+
+    @property
+    def q_moments(self) -> tuple[Array, Array]:
+        """The level and the spread of Q."""
+        return self.objective.q_moments(self.summary.returns, self.gamma)
 
     def scene(
         self, words: Array, params: optax.Params, settings: Settings
     ) -> tuple[Batch, "Source"]:
         """The batch and the source that `learn` takes, from a stream that remembers nothing."""
-        return self.stream.draw(None, words.ravel(), params, self, settings)[1:]
+        _, batch, source = self.stream.draw(None, words.ravel(), params, self, settings)
+        return self.objective.posed(batch), source
 
     def bounds(self, forward: bool) -> Four[Array]:
         """Bounds on the norms of the true critics' tables, whatever the policy."""

@@ -16,6 +16,7 @@ from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critic_one import Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Off, TableCritic
+from jaxoffpac.algorithms.dr_offpac.objectives import Discounted
 from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, Source, State
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.streams import FiniteStream
@@ -26,7 +27,7 @@ from jaxoffpac.models.state_models import StateTable
 
 # A batch has three states per transition. A row costs about four times as much when it is drawn.
 STATES_PER_TRANSITION = 3 * 4
-LOCAL_PARTS = FiniteStream, Softmax, repairs.Yielding, Separate, Penalised
+LOCAL_PARTS = Discounted, FiniteStream, Softmax, repairs.Yielding, Separate, Penalised
 
 T = TypeVar("T")
 Widen = Callable[[State], State]
@@ -105,7 +106,7 @@ def visited(source: Source, settings: Settings) -> Rows:
     parts = source.stream, source.policy, source.correction, source.critic_one, source.actor
     local = (
         settings.lazy_rows
-        and tuple(map(type, parts)) == LOCAL_PARTS
+        and tuple(map(type, (source.objective, *parts))) == LOCAL_PARTS
         and type(source.policy.model) is StateTable
         and source.policy.model.states >= STATES_PER_TRANSITION * source.batch_size
         and all(type(x) is TableCritic and x.solver == "td" for x in working[:2])

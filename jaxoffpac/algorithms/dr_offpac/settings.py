@@ -29,7 +29,7 @@ class Settings(Algorithm):
     as the policy), 0.1 for SGD. From Python, also an optax schedule."""
     critic_step: float | None = number(None)
     """beta for Q, and what the next three follow. Default: 0.2 for td, 0.02 lstd, 0.03 gtd,
-    0.002 for a network (0.001 on an environment)."""
+    0.002 for a network (0.001 on an environment, or there 0.003 for an average reward's Q)."""
     ratio_step: float | None = number(None)
     """beta for the ratio. Under td, flow equations default to a quarter of `critic_step`."""
     grad_q_step: float | None = number(None)
@@ -114,6 +114,13 @@ class Settings(Algorithm):
     standardise: Standardise = static("arrays")
     """How an environment's observations are scaled: flags and an image's channels by their range,
     or every number by its own standard deviation."""
+    objective: Literal["discounted", "average-reward"] = static("discounted")
+    """Maximise the discounted return, as the paper does, or the reward per step. For the latter,
+    an episode that terminates restarts, and gamma plays no part."""
+
+    @property
+    def average_reward(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.objective == "average-reward"
 
     def check(self) -> None:
         super().check()

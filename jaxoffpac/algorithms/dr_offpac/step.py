@@ -8,14 +8,14 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import Info
-from jaxoffpac.algorithms.dr_offpac import estimators, rows
+from jaxoffpac.algorithms.dr_offpac import rows
 from jaxoffpac.algorithms.dr_offpac.assembly import check_source, finite_source, observed_source
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic
 from jaxoffpac.algorithms.dr_offpac.equations import flow_equation, value_equation
 from jaxoffpac.algorithms.dr_offpac.network_critics import NetworkCritic
 from jaxoffpac.algorithms.dr_offpac.online.assembly import replay_source
-from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, Source, State
+from jaxoffpac.algorithms.dr_offpac.parts import Four, Problem, Scene, Source, State
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.errors import InputError
@@ -53,13 +53,10 @@ class DROffPAC(Settings):
         )
         return preset.replace(**settings)
 
-    def prepare(self, problem: FiniteMDP | Transitions | Experience | Environment) -> Source:
+    def prepare(self, problem: Problem) -> Source:
         self.check()
         match problem:
-            case FiniteMDP():
-                problem.check_discount(problem.gamma)
-                return finite_source(self, problem.transitions())
-            case Transitions():
+            case FiniteMDP() | Transitions():
                 return finite_source(self, problem)
             case Experience():
                 return observed_source(self, problem)
@@ -102,7 +99,7 @@ class DROffPAC(Settings):
         """Draw a batch, learn from it, and move the policy."""
         w = state.params
         memory, batch, source = source.stream.draw(state.stream, noise.words, w, source, self)
-        scene = Scene(batch, source, self, w, pace)
+        scene = Scene(source.objective.posed(batch), source, self, w, pace)
         state, scene, widen = self._rows(source).narrow(state._replace(stream=memory), scene)
         gradient, estimate, state = self.learn(state, scene.batch, scene.source, pace)
         ascent = jax.tree.map(lambda leaf: leaf / source.summary.reward_range, gradient)
@@ -112,16 +109,17 @@ class DROffPAC(Settings):
     def learn(
         self, state: State, batch: Batch, source: Source, pace: Array | None = None
     ) -> tuple[optax.Params, Array, State]:
-        """The estimates of grad J and of the return, and the state with its critics updated."""
+        """The estimates of grad J and of the value, and the state with its critics updated."""
         scene = Scene(batch, source, self, state.params, pace)
-        critics, fits = source.critics, state.critics
+        objective, critics, fits = source.objective, source.critics, state.critics
         q, ratio = critics.q.read(fits.q, scene), critics.ratio.read(fits.ratio, scene)
 
-        gradient, fits = source.correction.gradient(fits, q, ratio, scene)
-        estimate = estimators.value(batch, q, ratio) / source.scale
+        weights = objective.normalised(ratio, scene)
+        gradient, fits = source.correction.gradient(fits, q, weights, scene)
+        estimate = objective.estimate(batch, q, weights, source)
         if isinstance(critics.q, NetworkCritic):
             # Dividing by c magnifies the product of two networks' errors, far past any return.
-            estimate = jnp.clip(estimate, *source.summary.returns.limits(source.gamma))
+            estimate = jnp.clip(estimate, *objective.limits(source.summary.returns, source.gamma))
         ahead = batch
         if batch.lookahead and q is not None:
             ahead = batch.lookahead.targets(

@@ -10,8 +10,10 @@ from jax import Array
 from jaxoffpac.algorithms.dr_offpac import assembly
 from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction, ReparameterisedAction
 from jaxoffpac.algorithms.dr_offpac.corrections import Pathwise
+from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
 from jaxoffpac.algorithms.dr_offpac.online.critics import online_critics
 from jaxoffpac.algorithms.dr_offpac.online.entropy import Entropic
+from jaxoffpac.algorithms.dr_offpac.online.lookahead import OneStep, TreeBackup, Uncorrected
 from jaxoffpac.algorithms.dr_offpac.online.replay import Replay
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
@@ -56,7 +58,8 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     linear = assembly.needs_linear_critics(settings)
     if linear and (settings.n_step or 1) > 1:
         raise InputError(f"{linear} needs linear critics, which take only n_step=1.")
-    environment.check_discount(environment.gamma)
+    objective = chosen_objective(settings)
+    gamma = objective.discount(environment)
     world, scaling, walk = scaled_world(environment, settings.standardise)
 
     # Forward mode keeps two critics for each of the policy's parameters.
@@ -79,21 +82,23 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     buffer_size = buffer_size_for(
         settings.buffer_size, pace.num_envs, walk.layout.size, pace.n_step
     )
+    backup = Uncorrected if isinstance(head, Gaussian) else TreeBackup
     rarest = np.full((1, 1), 1 / buffer_size)
-    summary = Summary.build(walk, rarest, rarest)
+    summed = walk._replace(terminated=objective.terminal(walk.terminated))
+    summary = Summary.build(summed, rarest, rarest)
     replay = Replay(
         Actors(world, pace.num_envs),
         columns,
+        backup(pace.n_step) if pace.n_step > 1 else OneStep(),
         Grid.build(scaling(walk.observations)),
         summary.returns,
         batch_size=pace.batch_size,
         table_size=(assembly.HIDDEN_COLUMNS + walk.layout.size) * 3 * pace.batch_size,
         buffer_size=buffer_size,
         updates=settings.updates_per_step or 1,
-        n_step=pace.n_step,
     )
     critics = online_critics(settings, policy, walk, pace.target_step)
-    return Source(replay, summary, environment.gamma, policy, critics, collector=replay, **parts)
+    return Source(replay, summary, objective, gamma, policy, critics, collector=replay, **parts)
 
 
 def _pace(settings: Settings, head: Head, inputs: int) -> Pace:

@@ -55,6 +55,8 @@ def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) 
     continuous = isinstance(head, Gaussian)
     actions = head.noise_size if continuous else head.outputs
     stand_in = STAND_INS.get((settings.estimator, role))
+    if settings.average_reward and stand_in is RatioNetwork:
+        stand_in = None  # A ratio that is off is then 1, and not 0.
     whole_value = role == "q" or stand_in is ValueNetwork
     if chosen is None and not whole_value and isinstance(policy.model, StateNetwork):
         model: Any = SharedHead(len(cast(dict, policy.initial)["kernel"]), actions, continuous)
@@ -68,6 +70,8 @@ def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) 
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
     slow = isinstance(model, SharedHead) and role in repairs.REPAIRS.values() and not stand_in
     solver = "slow adam" if slow else "online adam"
+    if settings.average_reward and whole_value:
+        solver = "differential adam"
     return critic.replace(solver=solver, clip=RATIO_CLIP)
 
 

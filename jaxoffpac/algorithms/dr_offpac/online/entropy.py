@@ -43,8 +43,7 @@ class Entropic(struct.PyTreeNode):
 
         slope, outputs = jax.grad(entropy, has_aux=True)(state.params)
         found = jnp.sum(shares * head.entropy(outputs))
-        spread = summary.returns.moments(scene.source.gamma)[1]
-        weight = jnp.exp(state.log_temperature) * spread / summary.reward_range
+        weight = jnp.exp(state.log_temperature) * scene.source.q_moments[1] / summary.reward_range
         target, unit = (
             jnp.sum(shares * x) for x in head.entropy_target(outputs, scene.settings.entropy)
         )

@@ -1,18 +1,83 @@
-"""The `Lookahead`s: targets for Q that span several steps of an episode."""
+"""Multi-step targets for Q: each `Backup`, and the `Lookahead` that it adds to a batch."""
 
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxoffpac.algorithms.dr_offpac.batch import Batch
+from jaxoffpac.algorithms.dr_offpac.batch import Batch, Lookahead
+from jaxoffpac.algorithms.online.buffer import Window
 from jaxoffpac.models.pair_models import Rows
+
+
+class Steps(NamedTuple):
+    """Each of N transitions and those that followed it: (N, n). Rewards include any bonus."""
+
+    window: Window
+    actions: Array
+    rewards: Array
+    discounts: Array
+
+
+class Replayed(Protocol):
+    """What a `Backup` may ask of the buffer and the policy, about the N transitions drawn."""
+
+    def policy_after(self, slots: Array) -> tuple[Array, Array]:
+        """The observations that these transitions led to, and the policy's probabilities there."""
+        ...
+
+    def batch_to(self, slots: Array, rewards: Array, discounts: Array) -> Batch:
+        """The drawn pairs, with these rewards and discounts and the successors of `slots`."""
+        ...
+
+
+class Backup(Protocol):
+    @property
+    def length(self) -> int:
+        """The most steps of reward in a target."""
+        ...
+
+    def lookahead(self, steps: Steps, replayed: Replayed) -> Lookahead | None: ...
+
+
+class OneStep(struct.PyTreeNode):
+    """TD(0): the target is r + g Qbar(s')."""
+
+    length: int = struct.field(pytree_node=False, default=1)
+
+    def lookahead(self, steps: Steps, replayed: Replayed) -> None:
+        return None
 
 
 class Uncorrected(struct.PyTreeNode):
     """The plain n-step return, which is biased towards the older policies that took its steps."""
 
+    length: int = struct.field(pytree_node=False)
+
+    def lookahead(self, steps: Steps, replayed: Replayed) -> Lookahead:
+        inside = steps.window.inside
+        reach = jnp.cumprod(jnp.where(inside, steps.discounts, 1), 1)
+        later = jnp.sum((inside * steps.rewards)[:, 1:] * reach[:, :-1], 1)
+        spanning = replayed.batch_to(steps.window.last, steps.rewards[:, 0] + later, reach[:, -1])
+        return NStepTargets(spanning.replace(lengths=inside.sum(1, dtype=float)))
+
+
+class TreeBackup(struct.PyTreeNode):
+    """Tree backup (Precup, Sutton and Singh, 2000), which needs no behaviour probabilities.
+
+    The target is Q(s_0, a_0) + sum_t delta_t prod_{0 < i <= t} g_{i-1} pi(a_i | s_i). Its fixed
+    point is the policy's own Q, whoever acted.
+    """
+
+    length: int = struct.field(pytree_node=False)
+
+    def lookahead(self, steps: Steps, replayed: Replayed) -> Lookahead:
+        return TreeTargets(*replayed.policy_after(steps.window.slots.ravel()), steps)
+
+
+class NStepTargets(struct.PyTreeNode):
     spanning: Batch
     """The same pairs, with the rewards of all their steps and the state after the last."""
 
@@ -20,28 +85,22 @@ class Uncorrected(struct.PyTreeNode):
         return self.spanning
 
 
-class TreeBackup(struct.PyTreeNode):
-    """The return of Precup, Sutton and Singh (2000), which needs no behaviour probabilities.
-
-    Each later TD error counts by the policy's probability of the actions that led to it. So the
-    fixed point is the policy's own Q, whoever acted. Arrays are (N, n), by transition and step.
-    """
-
+class TreeTargets(struct.PyTreeNode):
     successors: Array
     """(N n, k)."""
     probs: Array
     """(N n, A): the policy in those."""
-    actions: Array
-    rewards: Array
-    discounts: Array
-    inside: Array
-    """Whether the step belongs to the first one's episode."""
+    steps: Steps
 
     def targets(self, batch: Batch, q: Callable[[Batch], Array]) -> Batch:
+        window, actions, rewards, discounts = self.steps
         table = q(batch.replace(probs=self.probs, rows=Rows(self.successors), lookahead=None))
-        table, probs = (x.reshape(*self.actions.shape, -1) for x in (table, self.probs))
-        taken = self.actions[:, 1:, None] == jnp.arange(probs.shape[-1])
+        table, probs = (x.reshape(*actions.shape, -1) for x in (table, self.probs))
+        taken = actions[:, 1:, None] == jnp.arange(probs.shape[-1])
         values, chosen = jnp.sum(probs * table, -1), jnp.sum(taken * table[:, :-1], -1)
-        errors = self.rewards[:, 1:] + self.discounts[:, 1:] * values[:, 1:] - chosen
-        kept = self.inside[:, 1:] * self.discounts[:, :-1] * jnp.sum(taken * probs[:, :-1], -1)
-        return batch.replace(rewards=batch.rewards + jnp.sum(jnp.cumprod(kept, 1) * errors, 1))
+        errors = rewards[:, 1:] + discounts[:, 1:] * values[:, 1:] - chosen
+        kept = window.inside[:, 1:] * discounts[:, :-1] * jnp.sum(taken * probs[:, :-1], -1)
+        traces = jnp.cumprod(kept, 1)
+        return batch.replace(
+            rewards=batch.rewards + jnp.sum(traces * errors, 1), lengths=1 + traces.sum(1)
+        )

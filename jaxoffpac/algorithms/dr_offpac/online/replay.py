@@ -1,6 +1,6 @@
 """The `Collector` that acts in an environment, and the `Stream` that replays what it stored."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,17 @@ from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
 from jaxoffpac.algorithms.dr_offpac.online.basis import on_rows
-from jaxoffpac.algorithms.dr_offpac.online.lookahead import TreeBackup, Uncorrected
+from jaxoffpac.algorithms.dr_offpac.online.lookahead import Backup, Steps
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.online.acting import Actors, Crowd, episode_curves
-from jaxoffpac.algorithms.online.buffer import Buffer, Window
+from jaxoffpac.algorithms.online.buffer import Buffer
 from jaxoffpac.algorithms.online.novelty import Grid, Visits
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.models.batch_policies import DiscretePolicy
-from jaxoffpac.models.heads import Categorical
 from jaxoffpac.models.networks import StateNetwork
 
 # The default `kl_penalty` of a run with no entropy term. It is in spreads of the return, which
@@ -41,18 +40,37 @@ class Memory(NamedTuple):
     visits: Visits | None
 
 
-class Steps(NamedTuple):
-    """What happened in each of some windows, (N, n). The rewards include any bonus."""
+class Drawn(NamedTuple):
+    """One draw from the buffer, as a `Backup` sees it."""
 
-    window: Window
-    actions: Array
-    rewards: Array
-    discounts: Array
+    replay: "Replay"
+    buffer: Buffer
+    sample: Sample
+    words: Array
+    params: optax.Params
+    source: Source
+    settings: Settings
+
+    def policy_after(self, slots: Array) -> tuple[Array, Array]:
+        views = self.buffer.after(slots)
+        successors = self.replay.actors.world.encode(views)
+        policy = DiscretePolicy(self.source.policy, successors, 0, views.allowed)
+        return successors, policy.probs(self.params)
+
+    def batch_to(self, slots: Array, rewards: Array, discounts: Array) -> Batch:
+        entered = self.replay.actors.world.encode(self.buffer.after(slots))
+        sample = self.sample._replace(rewards=rewards, discounts=discounts, entered=entered)
+        return self.source.objective.posed(self.batch_of(sample)[0])
+
+    def batch_of(self, sample: Sample) -> tuple[Batch, Source]:
+        columns = self.replay.columns
+        return columns.batch(sample, self.words, self.params, self.source, self.settings)
 
 
 class Replay(struct.PyTreeNode):
     actors: Actors
     columns: Columns
+    backup: Backup
     grid: Grid
     returns: Returns
     """What random actions earn."""
@@ -60,7 +78,6 @@ class Replay(struct.PyTreeNode):
     table_size: int = struct.field(pytree_node=False)
     buffer_size: int = struct.field(pytree_node=False)
     updates: int = struct.field(pytree_node=False)
-    n_step: int = struct.field(pytree_node=False)
 
     @property
     def transitions(self) -> int:
@@ -72,19 +89,17 @@ class Replay(struct.PyTreeNode):
     def noise_size(self, settings: Settings) -> int:
         return (2 + self.columns.words_per_transition(settings)) * self.batch_size
 
-    def init(self, key: Array) -> Any:
-        """Its memory depends on the settings, so `begin` makes it."""
+    def init(self, key: Array) -> Memory:
+        """The environments in their first states, and an empty buffer."""
+        crowd, head = self.actors.init(key, None), self.actors.world.environment.head
+        action = head.mode(jnp.zeros(head.outputs))
+        buffer = Buffer.begin(self.buffer_size, crowd.positions.view, action)
+        return Memory(crowd, buffer, self.returns.finite(), None)
 
-    def begin(self, memory: None, key: Array, settings: Settings) -> Memory:
-        crowd, head = (
-            self.actors.init(key, settings.warm_up),
-            self.actors.world.environment.head,
-        )
-        buffer = Buffer.begin(
-            self.buffer_size, crowd.positions.view, head.mode(jnp.zeros(head.outputs))
-        )
+    def begin(self, memory: Memory, key: Array, settings: Settings) -> Memory:
+        """`memory`, with what the warm-up and the novelty bonus remember."""
         visits = None if settings.novelty is None else Visits.none(self.grid, self.buffer_size)
-        return Memory(crowd, buffer, self.returns.finite(), visits)
+        return memory._replace(crowd=self.actors.init(key, settings.warm_up), visits=visits)
 
     def collect(
         self, memory: Memory, noise: Noise, params: optax.Params, source: Source, settings: Settings
@@ -93,6 +108,8 @@ class Replay(struct.PyTreeNode):
         crowd, actions, moves = self.actors.act(
             before, source.policy, params, noise.words, settings.warm_up, noise.step
         )
+        # A step that terminates has a start state as its successor, from which a sum may go on.
+        moves = moves._replace(terminated=source.objective.terminal(moves.terminated))
         if visits is not None:
             cells = self.grid.cells(self.actors.world.observe(moves.successor))
             visits = visits.added(buffer.next_slots, cells)
@@ -115,20 +132,15 @@ class Replay(struct.PyTreeNode):
         sample = Sample(
             encode(memory.buffer.before(slots)), *first, encode(entered), entered.allowed
         )
-        batch, placed = self.columns.batch(sample, words[2:], params, source, settings)
-
-        if self.n_step > 1 and isinstance(source.policy.head, Categorical):
-            batch = batch.replace(lookahead=self._tree_backup(memory.buffer, steps, params, source))
-        elif self.n_step > 1:
-            spanning = _spanning(sample, steps, encode(memory.buffer.after(steps.window.last)))
-            spanning, _ = self.columns.batch(spanning, words[2:], params, source, settings)
-            batch = batch.replace(lookahead=Uncorrected(spanning))
+        drawn = Drawn(self, memory.buffer, sample, words[2:], params, source, settings)
+        batch, placed = drawn.batch_of(sample)
+        batch = batch.replace(lookahead=self.backup.lookahead(steps, drawn))
         batch = _with_features(batch, params, source.policy.model, sample.entered)
         return memory, batch, placed.replace(critics=on_rows(source.critics, batch))
 
     def _steps(self, memory: Memory, slots: Array, source: Source, settings: Settings) -> Steps:
         buffer = memory.buffer
-        window = buffer.window(slots, self.n_step)
+        window = buffer.window(slots, self.backup.length)
         actions, rewards, continues = (
             take(x, window.slots) for x in (buffer.actions, buffer.rewards, buffer.continues)
         )
@@ -136,22 +148,6 @@ class Replay(struct.PyTreeNode):
             bonus = _largest_bonus(source, memory.returns, settings)
             rewards += bonus * memory.visits.novelty(window.slots)
         return Steps(window, actions, rewards, source.gamma * continues)
-
-    def _tree_backup(
-        self, buffer: Buffer, steps: Steps, params: optax.Params, source: Source
-    ) -> TreeBackup:
-        views = buffer.after(steps.window.slots.ravel())
-        successors = self.actors.world.encode(views)
-        probs = DiscretePolicy(source.policy, successors, 0, views.allowed).probs(params)
-        return TreeBackup(successors, probs, *steps[1:], steps.window.inside)
-
-
-def _spanning(first: Sample, steps: Steps, last: Array) -> Sample:
-    """Transitions that each stand for a whole window, and end in the observations `last`."""
-    inside = steps.window.inside
-    reach = jnp.cumprod(jnp.where(inside, steps.discounts, 1), 1)
-    later = jnp.sum((inside * steps.rewards)[:, 1:] * reach[:, :-1], 1)
-    return first._replace(rewards=first.rewards + later, discounts=reach[:, -1], entered=last)
 
 
 def _with_features(batch: Batch, params: optax.Params, model: object, entered: Array) -> Batch:
@@ -166,13 +162,15 @@ def _with_features(batch: Batch, params: optax.Params, model: object, entered: A
 
 
 def _largest_bonus(source: Source, returns: Returns, settings: Settings) -> Array | float:
-    return 0.0 if settings.novelty is None else settings.novelty * returns.moments(source.gamma)[1]
+    spread = source.objective.q_moments(returns, source.gamma)[1]
+    return 0.0 if settings.novelty is None else settings.novelty * spread
 
 
 def _brought_up_to(source: Source, returns: Returns, settings: Settings) -> Summary:
     summary, lowest, highest = source.summary, jnp.min(returns.lowest), jnp.max(returns.highest)
     reward_range = jnp.maximum(summary.reward_range, highest - lowest)
-    penalty = jnp.minimum(PENALTY, MOST_PENALTY * reward_range / returns.moments(source.gamma)[1])
+    spread = source.objective.q_moments(returns, source.gamma)[1]
+    penalty = jnp.minimum(PENALTY, MOST_PENALTY * reward_range / spread)
     bonuses = BONUSES_IN_A_RETURN * _largest_bonus(source, returns, settings)
     return summary.replace(
         reward_range=reward_range,
