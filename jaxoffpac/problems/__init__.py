@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
+from jaxoffpac.problems import average_reward, oracles
 from jaxoffpac.problems.classic import (
     access_control,
     aliased,
@@ -22,6 +23,7 @@ from jaxoffpac.problems.mdp import FiniteMDP
 __all__ = [
     "access_control",
     "aliased",
+    "average_reward",
     "baird",
     "boyan",
     "from_file",
@@ -30,6 +32,7 @@ __all__ = [
     "grid",
     "icu_sepsis",
     "load",
+    "oracles",
     "random_features",
     "riverswim",
 ]

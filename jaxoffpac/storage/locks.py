@@ -2,7 +2,6 @@
 
 import errno
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -35,7 +34,7 @@ def claim(folder: Path) -> Iterator[None]:
             inside = target.is_dir() and not os.access(target.parent, os.W_OK)
             home = target if inside else target.parent
             undo.enter_context(_locked(home / f".{target.name}.jaxoffpac-lock"))
-        except (BlockingIOError, FileExistsError) as error:
+        except BlockingIOError as error:
             raise InUseError(
                 f"Another run is using {folder}. Wait for it to end, or choose another folder."
             ) from error
@@ -52,26 +51,25 @@ def remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        with os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)):
-            yield
-        return
+    """filelock's own `FileLock` would leave its file behind, in the user's folder."""
     while True:
         with path.open("ab") as file:
             if not _lock(file) or _is_at(path, file):
                 try:
                     yield
                 finally:
-                    path.unlink(missing_ok=True)
+                    with suppress(OSError):
+                        path.unlink()
                 return
 
 
 def _lock(file: BinaryIO) -> bool:
     """Whether the file system has locks, which bucket mounts and some clusters lack."""
-    import fcntl
+    import filelock  # A sweep that writes nothing need not wait for it.
 
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not filelock.lock_descriptor(file.fileno(), blocking=False):
+            raise BlockingIOError
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP):
             raise

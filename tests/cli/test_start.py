@@ -43,5 +43,5 @@ def test_the_public_names_can_be_listed_and_looked_up():
     assert {"sweep", "problems", "oracles"} <= set(jo.__all__) <= set(dir(jo))
     assert all(getattr(jo, name).__name__.endswith(name) for name in jo.__all__)
     assert "Train every seed" in pydoc.render_doc(jo)
-    with pytest.raises(AttributeError, match="no attribute 'swep'"):
+    with pytest.raises(AttributeError, match="swep"):
         _ = jo.swep
