@@ -56,11 +56,6 @@ def static(default: T) -> T:
     return struct.field(pytree_node=False, default=default)
 
 
-def changed(default: T, formerly: object) -> T:
-    """A `static` setting that was `formerly` before format 3. Older checkpoints keep that."""
-    return struct.field(pytree_node=False, default=default, metadata={"formerly": formerly})
-
-
 class Algorithm(struct.PyTreeNode, Generic[Source, State]):
     """An algorithm's settings as fields, and its behaviour as pure functions.
 
@@ -116,10 +111,6 @@ class Algorithm(struct.PyTreeNode, Generic[Source, State]):
     def warnings(self, state: State, source: Source) -> Info:
         """Sentences, each with whether it is true of this run. A sweep raises those of its end."""
         return {}
-
-    def amendment(self) -> str | None:
-        """How a step differs from one before format 3, if no `changed` setting can undo that."""
-        return None
 
     def state_bytes(self, source: Source) -> int:
         """The size of one run's state, found without compiling."""

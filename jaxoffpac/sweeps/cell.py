@@ -19,7 +19,7 @@ from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.sweeps import loop, padding, rewards
 from jaxoffpac.sweeps.case import ENVIRONMENT, Case
 from jaxoffpac.sweeps.checkpoints import migrations
-from jaxoffpac.sweeps.checkpoints.fingerprint import fingerprint
+from jaxoffpac.sweeps.checkpoints.identity import Identity, fingerprint
 from jaxoffpac.sweeps.checkpoints.store import Checkpoints
 from jaxoffpac.sweeps.descriptions import Json, describe, digest, has_own_prepare
 from jaxoffpac.sweeps.design import Design
@@ -97,7 +97,7 @@ class Cell:
         """This cell with a checkpoint, whose records come before the rest of `schedule`."""
         run = self.runs(np.array(0))
         marks = fingerprint(self.job, run, self.case.problem, self.exact, self.measure)
-        store = Checkpoints(folder, self.case, self.description, marks, schedule)
+        store = Checkpoints(folder, self.case, Identity(self.description, marks), schedule)
         design = dataclasses.replace(self.design, schedule=store.schedule)
         return dataclasses.replace(self, design=design, store=store)
 

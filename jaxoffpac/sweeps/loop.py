@@ -76,7 +76,7 @@ class Job(struct.PyTreeNode):
         def traceable(leaf: object) -> object:
             if not is_numeric(leaf):
                 return Fixed(leaf)
-            whole = not hasattr(leaf, "dtype") and np.asarray(leaf).dtype.kind in "iuO"
+            whole = isinstance(leaf, int) and not isinstance(leaf, bool)
             return np.asarray(leaf, float).item() if whole else leaf
 
         return jax.tree.map(traceable, self).replace(classes=classes_in(self))
@@ -296,7 +296,7 @@ def _checked(origin: str, info: Info, run: Run) -> Info:
                 f"{origin} gives several numbers as '{name}', and not as one array. "
                 "Give each a name of its own."
             )
-        if name != str(name) or not (hasattr(value, "dtype") or is_numeric(value)):
+        if not isinstance(name, str) or not (hasattr(value, "dtype") or is_numeric(value)):
             raise InputError(
                 f"{origin} gives {value!r:.60} as {name!r}; expected numbers, named by a word."
             )

@@ -5,6 +5,7 @@ never drawn and has probability 0, so that a run is the same with it and without
 """
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,22 +33,18 @@ def largest(jobs: Sequence[Job]) -> Job:
 def padded(job: Job, like: Job) -> Job:
     """`job` with the shapes of `like`, which is the `largest` of its outline."""
 
-    def enlarged(part: AliasTable | np.ndarray, like: AliasTable | np.ndarray) -> object:
-        match part, like:
-            case AliasTable(), AliasTable():
-                return part.refined(like.thresholds.shape[1])
-            case np.ndarray(), np.ndarray() if part.shape != like.shape:
-                return np.pad(part, [(0, more) for more in np.subtract(like.shape, part.shape)])
+    def enlarged(part: object, like: Any) -> object:
+        if isinstance(part, AliasTable):
+            return part.refined(like.thresholds.shape[1])
+        if isinstance(part, np.ndarray) and part.shape != like.shape:
+            return np.pad(part, [(0, more) for more in np.subtract(like.shape, part.shape)])
         return part
 
-    return jax.tree.map(enlarged, job, like, is_leaf=lambda part: hasattr(part, "thresholds"))
+    return jax.tree.map(enlarged, job, like, is_leaf=lambda part: isinstance(part, AliasTable))
 
 
 def _lists_outcomes(part: object) -> bool:
-    match part:
-        case Sampler() | Audit() | Simulator() | Exact():
-            return True
-    return False
+    return isinstance(part, Sampler | Audit | Simulator | Exact)
 
 
 def _shape(part: object) -> tuple[int, ...]:

@@ -17,15 +17,14 @@ def unvarying(
     algorithm: Algorithm, problem: object, means: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """Warnings, each with the runs that it is about. `means` is any curve of their rewards."""
-    match problem:
-        case Environment() if means is not None:
-            return _observed(algorithm, problem, means)
-        case FiniteMDP():
-            drawn = (problem.probabilities > 0) & problem.offered.ravel()[problem.pairs]
-        case Transitions() | Experience():
-            drawn = problem.weights > 0
-        case _:
-            return {}
+    if isinstance(problem, Environment) and means is not None:
+        return _observed(algorithm, problem, means)
+    if isinstance(problem, FiniteMDP):
+        drawn = (problem.probabilities > 0) & problem.offered.ravel()[problem.pairs]
+    elif isinstance(problem, Transitions | Experience):
+        drawn = problem.weights > 0
+    else:
+        return {}
     rewards = problem.rewards[drawn]
     if np.ptp(rewards) > 0:
         return {}

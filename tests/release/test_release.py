@@ -6,15 +6,14 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
-from jaxoffpac.algorithms.dr_offpac import assembly
-from jaxoffpac.algorithms.dr_offpac.corrections import Adjoint
-from tests.release import cases, freeze, interface
+from tests.release import cases, export, freeze, interface
 
 HERE = Path(__file__).parent
 FIRST, LATEST = "6f07f2b", "03ec592"
@@ -46,16 +45,28 @@ def is_repeated(release, name):
     )
 
 
+# These go on under the mended adjoint correction. In their last ten steps, that moves their
+# parameters by less than this share of their length.
+MENDED = {(FIRST, "dr-tables"): 0.1, (FIRST, "dr-lstd-log"): 0.03, (FIRST, "dr-mixed-models"): 3e-4}
+# Their new records of `estimate` are clipped to the possible returns.
+CLIPPED = "dr-continuous", "dr-gymnax"
+
+
 @pytest.mark.parametrize(("release", "name"), stored(cases.RUNS, is_repeated))
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_checkpoint_resumes_as_its_release_would_have(release, name, tmp_path, monkeypatch):
-    """Apart from the mended adjoint correction, and from the clipping of `estimate`."""
-    monkeypatch.setattr("jaxoffpac.algorithms.dr_offpac.step.NetworkCritic", type(None))
-    if release == FIRST:
-        monkeypatch.setitem(assembly.CORRECTIONS, "adjoint", Adjoint)
-    expected = unpacked(release, tmp_path)
+def test_a_checkpoint_resumes_as_its_release_would_have(release, name, tmp_path):
+    expected = unpacked(release, tmp_path)[name]
     resumed = cases.run(name, checkpoint=tmp_path / "checkpoints" / name)
-    assert_allclose(cases.outcome(resumed), expected[name], rtol=2e-3, atol=2e-4)
+    if name in CLIPPED:
+        resumed.curves["estimate"].loc[{"step": cases.STEPS}] = np.nan
+    found = cases.outcome(resumed)
+    assert np.isnan(found).sum() == 2 * (name in CLIPPED)
+    found = np.where(np.isnan(found), expected, found)
+    if share := MENDED.get((release, name)):
+        size = sum(leaf.size for leaf in jax.tree.leaves(resumed.params))
+        (found, ours), (expected, theirs) = (np.split(x, [-size]) for x in (found, expected))
+        assert np.linalg.norm(ours - theirs) < share * np.linalg.norm(theirs)
+    assert_allclose(found, expected, rtol=2e-3, atol=2e-4)
 
 
 def test_a_checkpoint_keeps_its_records_and_says_that_the_method_is_mended(tmp_path):
@@ -87,6 +98,14 @@ def test_a_policy_predicts_as_it_did_and_can_be_saved_again(release, name, tmp_p
     found = runpy.run_path(tmp_path / "again" / "predict.py")["predict"](cases.decisions())
     found = np.column_stack([*found.values()]).ravel()
     assert_allclose(found[found != 0], expected[expected != 0], atol=1e-5)
+
+
+def test_an_exported_policy_acts_as_it_did_under_the_oldest_jax():
+    """`python -m tests.release.export FOLDER` wrote it."""
+    expected = np.loadtxt(HERE / "exported" / "actions.txt")
+    found = jo.load_policy(HERE / "exported" / "policy").act(export.OBSERVATIONS)
+    assert np.ptp(expected) > 0.1
+    assert_allclose(found[:, 0], expected, atol=1e-5)
 
 
 def made_again(name, folder):

@@ -16,7 +16,7 @@ import pytest
 import jaxoffpac as jo
 from jaxoffpac.algorithms.base import static
 from jaxoffpac.sweeps import loop
-from jaxoffpac.sweeps.checkpoints import fingerprint
+from jaxoffpac.sweeps.checkpoints import identity
 from jaxoffpac.sweeps.checkpoints.snapshots import COMMIT, STEP_DIGITS
 from tests.release import cases
 
@@ -154,7 +154,7 @@ def test_only_the_same_computation_resumes(name, attempt, monkeypatch):
     arguments, first, second = (PROBED | TRACED)[name]
     attempt(*arguments(first))
     if name in PROBED:
-        monkeypatch.setattr(fingerprint, "_installed", lambda: "upgraded")
+        monkeypatch.setattr(identity, "_installed", lambda: "upgraded")
     with pytest.raises(jo.InputError, match="was made with different"):
         attempt(*arguments(second))
     attempt(*arguments(first))
@@ -162,7 +162,7 @@ def test_only_the_same_computation_resumes(name, attempt, monkeypatch):
 
 def test_an_upgrade_may_change_the_method_the_rounding_and_the_keys(attempt, monkeypatch):
     attempt(Probe(optimizer=optax.adam), GARNET, {})
-    monkeypatch.setattr(fingerprint, "_installed", lambda: "upgraded")
+    monkeypatch.setattr(identity, "_installed", lambda: "upgraded")
     # A new class, since JAX would reuse its trace of a patched one.
     changed = type("Probe", (Probe,), {"step": lambda _, state, *__: (state, {"sum": 0})})
     rounded = GARNET.replace(rewards=GARNET.rewards.astype(np.float32))

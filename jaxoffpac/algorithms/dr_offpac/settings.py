@@ -6,7 +6,7 @@ from typing import Any, Literal
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxoffpac.algorithms.base import Algorithm, changed, count, number, static, step_or_schedule
+from jaxoffpac.algorithms.base import Algorithm, count, number, static, step_or_schedule
 from jaxoffpac.algorithms.online.acting import Standardise
 from jaxoffpac.algorithms.optimisers import check_optimiser
 from jaxoffpac.errors import InputError
@@ -85,10 +85,10 @@ class Settings(Algorithm):
     ratio: Architecture | Given | None = static(None)
     grad_q: Architecture | Given | None = static(None)
     grad_ratio: Architecture | Given | None = static(None)
-    sampling: Literal["balanced", "data"] = changed("balanced", formerly="data")
+    sampling: Literal["balanced", "data"] = static("balanced")
     """Where states are numbered: draw half of each batch evenly over the pairs and reweight it, or
     all of it as the data have them. The expected updates point the same way."""
-    lazy_rows: bool = changed(True, formerly=False)
+    lazy_rows: bool = static(True)
     """On tables with at least 12 states per transition of a batch, visit only the rows that are
     drawn. Adam makes up for a row's missed steps when it is next drawn, which is nearly exact."""
     buffer_size: int | None = count(None, high=2**24)

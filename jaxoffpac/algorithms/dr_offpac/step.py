@@ -154,10 +154,6 @@ class DROffPAC(Settings):
     def warnings(self, state: State, source: Source) -> Info:
         return source.audit.warnings(self, state, source) if source.audit else {}
 
-    def amendment(self) -> str | None:
-        mended = (self.estimator, self.mode) == ("DR", "adjoint")
-        return "a linear correction gives way to the critic that it repairs" if mended else None
-
     def scratch_bytes(self, source: Source) -> int:
         directions = 1
         if self.mode == "forward":

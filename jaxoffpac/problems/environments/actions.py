@@ -45,27 +45,25 @@ Actions = int | Choices | Bounds
 
 def checked(actions: object) -> Actions:
     """`actions` in a form that can be hashed, as a static field has to be."""
-    match actions:
-        case Choices():
-            return actions
-        case (low, high):
-            low, high = (np.ravel(checks.reals("An action bound", x)) for x in (low, high))
-            if 1 not in (len(low), len(high)) and len(low) != len(high):
-                raise InputError("The lower and upper action bounds have different lengths.")
-            low, high = np.broadcast_arrays(low, high)
-            return tuple(low.tolist()), tuple(high.tolist())
-        case int() | np.integer() if checks.is_count(actions):
-            return int(actions)
+    if isinstance(actions, Choices):
+        return actions
+    if isinstance(actions, tuple | list) and len(actions) == 2:
+        low, high = (np.ravel(checks.reals("An action bound", x)) for x in actions)
+        if 1 not in (len(low), len(high)) and len(low) != len(high):
+            raise InputError("The lower and upper action bounds have different lengths.")
+        low, high = np.broadcast_arrays(low, high)
+        return tuple(low.tolist()), tuple(high.tolist())
+    if isinstance(actions, int | np.integer) and checks.is_count(actions):
+        return int(actions)
     raise InputError(f"actions is {actions!r}; expected a count or (low, high), or Choices.")
 
 
 def head_for(actions: Actions) -> Head:
     """The kind of distribution that a policy has over them."""
-    match actions:
-        case int():
-            return Categorical(actions)
-        case Choices(sizes=sizes):
-            return Categorical(math.prod(sizes), sizes)
+    if isinstance(actions, int):
+        return Categorical(actions)
+    if isinstance(actions, Choices):
+        return Categorical(math.prod(actions.sizes), actions.sizes)
     low, high = np.array(actions)
     missing = np.r_[low < -UNBOUNDED, high > UNBOUNDED]
     if missing.all():

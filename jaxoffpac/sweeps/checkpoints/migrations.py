@@ -1,8 +1,18 @@
-"""How a sweep goes on from a checkpoint of an earlier format: its settings, and its arrays."""
+"""All that is known of earlier formats' checkpoints: their defaults, manifests and arrays.
+
+| Format | Since then |
+|---|---|
+| 1 | Manifests have a fingerprint, and describe dicts, partials and optimisers in another way |
+| 2 | DR-Off-PAC balances its sampling, updates rows lazily, and has another adjoint correction |
+| 3 | Online algorithms act in several environments, keep returns, and have other defaults |
+"""
 
 import dataclasses
+import hashlib
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -17,13 +27,14 @@ from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
+from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.checkpoints.snapshots import Snapshot
-from jaxoffpac.sweeps.descriptions import plain
+from jaxoffpac.sweeps.descriptions import OPTIMISER, Json, plain
 from jaxoffpac.sweeps.devices import is_key
 from jaxoffpac.sweeps.loop import Carry
 
-# The last formats before the `changed` settings changed, and before the online defaults did.
-BEFORE_CHANGES, BEFORE_ROUNDS = 2, 3
+# The last formats before those changes.
+BEFORE_BALANCING, BEFORE_ROUNDS = 2, 3
 
 
 def as_begun(algorithm: Algorithm, problem: object, begun_in: int) -> Algorithm:
@@ -38,22 +49,38 @@ def as_begun(algorithm: Algorithm, problem: object, begun_in: int) -> Algorithm:
     return algorithm.replace(**unset) if unset else algorithm
 
 
-def with_former_settings(
-    manifest: Mapping[str, Any], algorithm: Algorithm, problem: object, begun_in: int
-) -> Mapping[str, Any]:
-    """A checkpoint's manifest, with the settings that it left to their defaults spelt out."""
-    former, recorded = _former(algorithm, problem, begun_in), manifest["settings"]
-    spelt = {name: plain(value) for name, value in former.items() if recorded.get(name) is None}
-    return {**manifest, "settings": recorded | spelt}
+def current_manifest(manifest: Mapping[str, Any], case: Case, begun_in: int) -> dict[str, Any]:
+    """A checkpoint's manifest, with each setting as this release would have described it."""
+    former, recorded = _former(case.algorithm, case.problem, begun_in), manifest["settings"]
+
+    def setting(field: dataclasses.Field) -> Json:
+        value, then = getattr(case.algorithm, field.name), recorded.get(field.name)
+        if then is None and field.name in former:
+            then = plain(former[field.name])
+        elif field.name not in recorded:  # It is newer than the checkpoint.
+            then = plain(value if field.default is dataclasses.MISSING else field.default)
+        if plain(value) == OPTIMISER and str(then).startswith(f"{OPTIMISER} "):
+            same = then == _as_hashed(value, str(then), manifest["packages"])
+        else:
+            same = _means(then, plain(value))
+        return plain(value) if same else then
+
+    return {
+        **manifest,
+        "settings": {f.name: setting(f) for f in dataclasses.fields(case.algorithm)},
+    }
 
 
 def notes(algorithm: Algorithm, begun_in: int) -> list[str]:
-    """What a result has to say if its runs began under another method."""
-    if begun_in > BEFORE_CHANGES or not (amendment := algorithm.amendment()):
+    """What a result has to say if its runs began under a method that no setting brings back."""
+    if begun_in > BEFORE_BALANCING or not isinstance(algorithm, DROffPAC):
+        return []
+    if (algorithm.estimator, algorithm.mode) != ("DR", "adjoint"):
         return []
     return [
         "The checkpoint was begun by an earlier release. Its records from then are unchanged; "
-        f"later steps follow the mended method, in which {amendment}."
+        "later steps follow the mended method, in which a linear correction gives way to the "
+        "critic that it repairs."
     ]
 
 
@@ -72,11 +99,9 @@ def migrated(snapshot: Snapshot, like: Carry, source: Any) -> Snapshot:
 
 def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, object]:
     """The defaults of that format that are defaults no longer, as ordinary settings."""
-    former = {
-        field.name: field.metadata["formerly"]
-        for field in dataclasses.fields(algorithm)
-        if "formerly" in field.metadata and begun_in <= BEFORE_CHANGES
-    }
+    former: dict[str, object] = {}
+    if begun_in <= BEFORE_BALANCING and isinstance(algorithm, DROffPAC):
+        former |= {"sampling": "data", "lazy_rows": False}
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
         former |= {"ratio_clip": 10.0, "target_step": 0.03, "iterate": "last"}
         former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
@@ -103,6 +128,37 @@ def _is_default(value: object, default: object) -> bool:
     return value is None if default is None else value == default
 
 
+def _means(then: Json, now: Json) -> bool:
+    """Whether an earlier description is of the setting that is now described as `now`."""
+    if isinstance(then, str) and isinstance(now, Mapping):
+        return [then] == [*now]  # Format 1 has only the kind of a dict, a partial or an enum.
+    if isinstance(then, str) and now == OPTIMISER:
+        return then.startswith(OPTIMISER)
+    if isinstance(then, Mapping) and isinstance(now, Mapping):  # A class may have gained fields.
+        return all(name in now and _means(then[name], now[name]) for name in then)
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_means, then, now))
+    return then == now
+
+
+def _as_hashed(
+    value: optax.GradientTransformation, recorded: str, packages: Mapping[str, str]
+) -> str:
+    """An optimiser as format 1 knew it: by the text of its traced program."""
+    if any(packages[name] != version(name) for name in ("jax", "optax")):
+        warnings.warn(
+            "This checkpoint's optimiser cannot be compared under another JAX or optax, and is "
+            "taken to be the same.",
+            stacklevel=1,
+        )
+        return recorded
+    try:
+        program = jax.make_jaxpr(lambda x: value.update(x, value.init(x), x))(np.ones(2))
+    except (TypeError, ValueError, KeyError):
+        return "one that needs a tree of parameters"
+    return f"{OPTIMISER} {hashlib.sha256(str(program).encode()).hexdigest()[:12]}"
+
+
 def _leaves(node: Any, saved: Iterator[Any], source: Any, runs: int) -> list[np.ndarray | None]:
     """What one node of the carry is now, from the next few `saved` leaves."""
 
@@ -116,15 +172,14 @@ def _leaves(node: Any, saved: Iterator[Any], source: Any, runs: int) -> list[np.
     def zeros(tree: object) -> list:
         return [np.zeros((runs, *x.shape[1:]), x.dtype) for x in jax.tree.leaves(tree)]
 
-    match node:
-        case WeightedSum():
-            return zeros(node)
-        case Position():
-            # The episode under way is not `counted`, since its rewards so far are unknown.
-            return [cast(next(saved), like) for like in jax.tree.leaves(node[:2])] + zeros(node[2:])
-        case Buffer():
-            scaling, (column,) = source.policy.scaling, node.views.leaves
-            raw = next(saved) * np.asarray(scaling.spread) + np.asarray(scaling.centre)
-            rest = list(itertools.islice(saved, 7))
-            return [cast(raw, column), *rest, ~rest[2]]
+    if isinstance(node, WeightedSum):
+        return zeros(node)
+    if isinstance(node, Position):
+        # The episode under way is not `counted`, since its rewards so far are unknown.
+        return [cast(next(saved), like) for like in jax.tree.leaves(node[:2])] + zeros(node[2:])
+    if isinstance(node, Buffer):
+        scaling, (column,) = source.policy.scaling, node.views.leaves
+        raw = next(saved) * np.asarray(scaling.spread) + np.asarray(scaling.centre)
+        rest = list(itertools.islice(saved, 7))
+        return [cast(raw, column), *rest, ~rest[2]]
     return [next(saved)]

@@ -63,15 +63,14 @@ def answers(
 
 
 def _probe(name: str, value: object, params: ArrayTree) -> Callable[[], Array] | None:
-    match value:
-        case optax.GradientTransformation() | optax.MultiSteps():
-            return lambda: _updates(lambda _: value, params)
-        case Given():
-            return lambda: _flat(value.function(_filled(params)))
-        case nn.Module():
-            return lambda: _outputs(value)
-        case NnxModule():
-            return lambda: _weights_and_outputs(value)
+    if isinstance(value, optax.GradientTransformation | optax.MultiSteps):
+        return lambda: _updates(lambda _: value, params)
+    if isinstance(value, Given):
+        return lambda: _flat(value.function(_filled(params)))
+    if isinstance(value, nn.Module):
+        return lambda: _outputs(value)
+    if isinstance(value, NnxModule):
+        return lambda: _weights_and_outputs(value)
     if callable(value) and name.endswith("optimizer"):
         return lambda: _updates(value, params)
     if callable(value) and name.endswith("_step"):

@@ -19,9 +19,9 @@ from jaxoffpac.storage.manifests import (
 from jaxoffpac.sweeps import devices
 from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.checkpoints import migrations, snapshots
-from jaxoffpac.sweeps.checkpoints.fingerprint import Mark
+from jaxoffpac.sweeps.checkpoints.identity import Identity
 from jaxoffpac.sweeps.checkpoints.snapshots import LAST_RENAMING_FORMAT, Snapshot
-from jaxoffpac.sweeps.descriptions import Json, differences
+from jaxoffpac.sweeps.descriptions import Json
 
 KIND = "checkpoint"
 
@@ -85,16 +85,8 @@ def remove(folder: Path) -> None:
 class Checkpoints:
     """The checkpoint folder of one sweep. Every host reads it; the first one writes."""
 
-    def __init__(
-        self,
-        folder: Path,
-        case: Case,
-        description: Mapping[str, Json],
-        marks: Mapping[str, Mark],
-        schedule: list[int],
-    ) -> None:
-        self.folder, self.schedule = folder.resolve(), schedule
-        self.description, self.marks = description, marks
+    def __init__(self, folder: Path, case: Case, identity: Identity, schedule: list[int]) -> None:
+        self.folder, self.identity, self.schedule = folder.resolve(), identity, schedule
         self.group_size: int | None = None
         self.begun_in = begun_in(folder)
         manifest = {} if folders.is_vacant(folder) else read_manifest(folder, KIND)
@@ -111,8 +103,8 @@ class Checkpoints:
             self.folder.mkdir(parents=True, exist_ok=True)
             if _commits_by_renaming(self.folder):
                 snapshots.adopt_renamed(self.folder)
-            details = {"schedule": self.schedule, "group_size": group_size, **self.description}
-            details |= {"begun_in": self.begun_in, "fingerprint": self.marks}
+            details = {"schedule": self.schedule, "group_size": group_size}
+            details |= {"begun_in": self.begun_in, **self.identity.to_manifest()}
             write_manifest(self.folder, KIND, details, files=())
 
         self._write(write)
@@ -128,15 +120,8 @@ class Checkpoints:
     def _adopt(self, manifest: Mapping[str, Any], case: Case) -> None:
         """Continue an earlier sweep, if it is the same one."""
         recorded, self.group_size = list(manifest["schedule"]), index(manifest["group_size"])
-        marks = {name: Mark(*mark) for name, mark in manifest.get("fingerprint", {}).items()}
-        changed = [name for name, now in self.marks.items() if now.differs(marks.get(name, now))]
-        certain = (
-            name for name in changed if marks[name].conditions == self.marks[name].conditions
-        )
-        manifest = migrations.with_former_settings(
-            manifest, case.algorithm, case.problem, self.begun_in
-        )
-        changes = [*differences(manifest, self.description, case.algorithm), *certain]
+        earlier = Identity.from_manifest(migrations.current_manifest(manifest, case, self.begun_in))
+        changes, doubtful = self.identity.changes(earlier)
         if changes:
             raise InputError(
                 f"The checkpoint in {self.folder} was made with different {changes[0]}. "
@@ -147,13 +132,13 @@ class Checkpoints:
                 f"The checkpoint in {self.folder} is of a sweep of {recorded[-1]:,} steps. "
                 "Ask for at least as many, or use another folder."
             )
-        if changed:
+        if doubtful:
             warnings.warn(
-                f"The checkpoint in {self.folder} was made with different {changed[0]}, but also "
+                f"The checkpoint in {self.folder} was made with different {doubtful[0]}, but also "
                 "with another JAX, jaxoffpac or device, which may explain that. It is resumed.",
                 stacklevel=1,
             )
-        self.marks = {**marks, **self.marks}
+        self.identity = self.identity.after(earlier)
         self.schedule = recorded + [step for step in self.schedule if step > recorded[-1]]
 
     def _write(self, write: Callable[[], None]) -> None:

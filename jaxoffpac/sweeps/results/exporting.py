@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import serialization, traverse_util
@@ -131,8 +130,7 @@ def save_table(probs: np.ndarray, folder: Path, overwrite: bool) -> None:
 
 
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    kind = array.dtype if hasattr(array, "dtype") else jnp.result_type(array)
-    return jax.ShapeDtypeStruct(np.shape(array), jax.dtypes.canonicalize_dtype(kind))
+    return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def _by_name(params: optax.Params) -> dict[str, Any]:

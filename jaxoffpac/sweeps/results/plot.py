@@ -40,7 +40,7 @@ class Chart(NamedTuple):
         if ax is None:
             return self._figure(_evenly(problems, MAX_PANELS))
         panels = np.ravel(np.array(ax, object))
-        if len(panels) not in (1, problems) or not all(hasattr(each, "plot") for each in panels):
+        if len(panels) not in (1, problems) or not all(isinstance(each, Axes) for each in panels):
             raise InputError("ax must be one Matplotlib Axes, or one for each problem.")
         for place, axes in enumerate(panels):
             (self._of_problem(place) if len(panels) > 1 else self)._panel(axes, legend=place == 0)
@@ -112,10 +112,9 @@ def _share(shown: int, total: int, things: str) -> str:
 
 
 def label_of(axis: str, label: object) -> str:
-    match label:
-        case float():
-            return f"{axis} {label:g}"
-        # Matplotlib leaves a label that starts with an underscore out of the legend.
-        case str() if axis in ("algorithm", "problem") and label[:1] not in "_":
-            return label
+    if isinstance(label, float):
+        return f"{axis} {label:g}"
+    # Matplotlib leaves a label that starts with an underscore out of the legend.
+    if isinstance(label, str) and axis in ("algorithm", "problem") and label[:1] not in "_":
+        return label
     return f"{axis} {label}"

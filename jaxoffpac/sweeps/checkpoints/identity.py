@@ -1,15 +1,17 @@
-"""What a sweep computes, in a form that outlasts rounding errors and upgrades.
+"""A checkpoint's identity: all that has to be the same for a sweep to resume from it.
 
-The traced program shows every change in a user's code, but says nothing once a library or this
-package has changed. The data, and the answers to `probes`, can be compared even then.
+It has a description of the settings, which gives a refusal its reason, and a fingerprint of what
+words cannot describe. In that, the traced program shows every change in a user's code, but says
+nothing once a library or this package has changed. The data, and the answers to `probes`, can be
+compared even then.
 """
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ from jax.tree_util import Partial
 
 from jaxoffpac.sweeps import loop
 from jaxoffpac.sweeps.checkpoints import probes
-from jaxoffpac.sweeps.descriptions import digest, has_own_prepare, plain
+from jaxoffpac.sweeps.descriptions import Json, digest, has_own_prepare, plain
 from jaxoffpac.sweeps.devices import without_keys
 from jaxoffpac.sweeps.exact import Exact
 
@@ -61,6 +63,47 @@ class Mark(NamedTuple):
             for mark in (self, other)
         )
         return bool(np.any(np.abs(ours - theirs) > self.tolerance * ours[:, :1]))
+
+
+class Identity(NamedTuple):
+    description: Mapping[str, Any]
+    """What `descriptions.describe` gives."""
+    fingerprint: Mapping[str, Mark]
+
+    @classmethod
+    def from_manifest(cls, manifest: Mapping[str, Any]) -> Self:
+        marks = manifest.get("fingerprint", {})
+        return cls(manifest, {name: Mark(*mark) for name, mark in marks.items()})
+
+    def to_manifest(self) -> dict[str, Any]:
+        return {**self.description, "fingerprint": self.fingerprint}
+
+    def changes(self, earlier: Self) -> tuple[list[str], list[str]]:
+        """What surely differs from `earlier`, and what may only seem to after an upgrade."""
+        then, now = earlier._entries(), self._entries()
+        certain = [
+            f"{name} ({then[name]!s:.100}, now {now[name]!s:.100})"
+            for name in now
+            if then[name] != now[name]
+        ]
+        if not earlier.fingerprint and earlier.description["data"] != self.description["data"]:
+            certain.append("data")
+        doubtful = []
+        for name, mark in self.fingerprint.items():
+            if mark.differs(old := earlier.fingerprint.get(name, mark)):
+                (certain if old.conditions == mark.conditions else doubtful).append(name)
+        return certain, doubtful
+
+    def after(self, earlier: Self) -> Self:
+        """With the marks of any measure that is now left out, in case it comes back."""
+        return self._replace(fingerprint={**earlier.fingerprint, **self.fingerprint})
+
+    def _entries(self) -> dict[str, Json]:
+        described = self.description
+        own = {name: described[name] for name in ("algorithm", "gamma", "grid", "seeds")}
+        own["trials"] = described.get("trials")
+        settings = described["settings"].items()
+        return own | {f"setting {name}" if name in own else name: x for name, x in settings}
 
 
 def fingerprint(
@@ -119,7 +162,7 @@ def _operations(jaxpr: Jaxpr) -> Iterator[object]:
         yield equation.primitive.name
         yield from map(operand, (*equation.invars, *equation.outvars))
         for option in jax.tree.leaves(dict(equation.params)):
-            if hasattr(inner := getattr(option, "jaxpr", option), "eqns"):
+            if isinstance(inner := getattr(option, "jaxpr", option), Jaxpr):
                 yield from (*getattr(option, "consts", ()), *_operations(inner))
             elif np.isscalar(option) and loop.is_numeric(option):
                 yield str(option)
