@@ -12,10 +12,10 @@ from jaxoffpac.logs.api.evaluate import prepared
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.diagnostics.findings import Baseline, appraise, explained
 from jaxoffpac.logs.diagnostics.provenance import was_learned_from
-from jaxoffpac.logs.inference.differences import Entrant, differences_of, leader_of
+from jaxoffpac.logs.inference.differences import Compared, differences_of, leader_of
 from jaxoffpac.logs.inference.subgroups import explain
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.report.comparison import Comparison
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def compare(
     gamma: float | None = None,
     always: Sequence[str | float] = (),
     policy_column: Sequence[str] = (),
-    learner: Wanted = None,
+    learner: LearnerChoice = None,
     critic_steps: int = CRITIC_STEPS,
 ) -> Comparison:
     """Value two or more policies as `evaluate` does, with a paired interval for each difference.
@@ -53,32 +53,32 @@ def compare(
 
     # Each policy has the critics that `evaluate` would fit. Were they shown a rival's choices,
     # one rival that reads an outcome would bias them all.
-    entrants, reports, leading, shared = {}, {}, {}, None
+    compared, reports, leading, shared = {}, {}, {}, None
     for name, acting in found.items():
-        choices, omitted = acting.choices, acting.omitted
-        baseline = None if choices.is_shown else shared
+        target, omitted = acting.target, acting.omitted
+        baseline = None if target.is_covariate else shared
         if baseline is None:
-            chosen = choose_learner(learner, decisions, choices, critic_steps)
+            chosen = choose_learner(learner, decisions, target, critic_steps)
             baseline = Baseline(log, decisions, chosen)
-            shared = shared if choices.is_shown else baseline
-        appraisal = appraise(log, decisions, choices, baseline.learner, omitted, baseline)
-        words = explain(decisions, choices).policy_in_words
+            shared = shared if target.is_covariate else baseline
+        appraisal = appraise(log, decisions, target, baseline.learner, omitted, baseline)
+        words = explain(decisions, target).policy_in_words
         report = replace(appraisal.report, policy_in_words=words, settings=settings)
         reports[name] = report.in_sample() if name in taught else report
         appraisal = appraisal._replace(report=reports[name])
-        entrants[name] = Entrant.of(appraisal, choices, decisions.log.units, len(found))
-        if name == leader_of(entrants):  # The critics of many policies would not fit in memory.
+        compared[name] = Compared.of(appraisal, target, decisions.log.units, len(found))
+        if name == leader_of(compared):  # The critics of many policies would not fit in memory.
             leading = {name: appraisal}
     ((leader, appraisal),) = leading.items()
-    reports[leader] = explained(appraisal, decisions, found[leader].choices)
+    reports[leader] = explained(appraisal, decisions, found[leader].target)
     # A difference is one value minus another, so it has the values' sign.
-    differences = differences_of(entrants, decisions.log.units, reports[leader].rounding)
+    differences = differences_of(compared, decisions.log.units, reports[leader].rounding)
     if log.minimise:
         differences = [d.swapped()._replace(first=d.first, second=d.second) for d in differences]
     return Comparison(
         {name: report.in_user_sign() for name, report in reports.items()},
         differences,
-        {name: each.joint_gain for name, each in entrants.items()},
+        {name: each.joint_gain for name, each in compared.items()},
         leader,
     )
 

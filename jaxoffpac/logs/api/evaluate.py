@@ -10,7 +10,7 @@ from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.diagnostics.findings import assess
 from jaxoffpac.logs.diagnostics.provenance import was_learned_from
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
-from jaxoffpac.logs.nuisance.selection import Wanted, check_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner
 from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.report.report import Report, Setting
 
@@ -22,7 +22,7 @@ def evaluate(
     gamma: float | None = None,
     always: str | float | None = None,
     policy_column: str | None = None,
-    learner: Wanted = None,
+    learner: LearnerChoice = None,
     critic_steps: int = CRITIC_STEPS,
 ) -> Report:
     """Estimate a policy's expected return, the logged return and the gain, with 95% intervals.
@@ -51,7 +51,7 @@ def evaluate(
     found = (
         targets.acting(policy, decisions) if always is None else targets.always(always, decisions)
     )
-    report = assess(log, decisions, found.choices, learner, critic_steps, found.omitted)
+    report = assess(log, decisions, found.target, learner, critic_steps, found.omitted)
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
     report = dataclasses.replace(report, settings=settings).in_user_sign()
@@ -59,7 +59,7 @@ def evaluate(
 
 
 def prepared(
-    command: str, source: object, gamma: float | None, learner: Wanted, critic_steps: int
+    command: str, source: object, gamma: float | None, learner: LearnerChoice, critic_steps: int
 ) -> tuple[Log, Decisions, dict[str, Setting]]:
     """The log, its decisions, and the checked settings as a report shows them."""
     if checks.indices("critic_steps", [critic_steps], 1, None)[0] < 1:

@@ -28,7 +28,7 @@ from jaxoffpac.logs.learning.settings import ESTIMATING, Learned, Training
 from jaxoffpac.logs.learning.stages import learn_stages
 from jaxoffpac.logs.learning.tables import learn_table
 from jaxoffpac.logs.learning.validation import CrossFitted, HeldOut, Trial
-from jaxoffpac.logs.nuisance.selection import Wanted, check_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner
 from jaxoffpac.logs.policies.targets import acting
 from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.report.report import Report
@@ -48,7 +48,7 @@ def improve(
     log: Any,
     *,
     gamma: float | None = None,
-    learner: Wanted = None,
+    learner: LearnerChoice = None,
     max_share: Mapping[str, float] | Mapping[int, float] | None = None,
     progress: bool = False,
     **training: Any,
@@ -92,9 +92,9 @@ def improve(
         tested, seen = log.split(settings.holdout, settings.seed)
     learned = learn(seen)
     decisions, trial, sections = Decisions.of(tested, gamma, horizon), None, []
-    choices = acting(learned.policy, decisions).choices
+    target = acting(learned.policy, decisions).target
     if settings.all_data:
-        report = untested(decisions, choices, learner, settings.critic_steps)
+        report = untested(decisions, target, learner, settings.critic_steps)
     else:
         crossing = settings.cross_fit
         design = CrossFitted.of(decisions, learn) if crossing else HeldOut(decisions, learned)
@@ -102,9 +102,9 @@ def improve(
         appraisal = trial.appraisal(lambda each: each.policy)
         # The groups describe the policy that is saved, not those of the folds.
         critics = (
-            fitted(decisions, choices, trial.learner).critics if crossing else appraisal.critics
+            fitted(decisions, target, trial.learner).critics if crossing else appraisal.critics
         )
-        report = explained(appraisal._replace(critics=critics), decisions, choices)
+        report = explained(appraisal._replace(critics=critics), decisions, target)
         if settings.rules and learned.alternatives:
             sections.append(simplification(appraisal, trial))
     if budget:
@@ -148,7 +148,7 @@ def _learn(
     log: Log,
     gamma: float,
     horizon: int | None,
-    learner: Wanted,
+    learner: LearnerChoice,
     settings: Training,
     progress: bool,
 ) -> Learned:

@@ -34,7 +34,7 @@ class Decisions:
     """(P,): a unit's places all lie in one fold."""
     owners: np.ndarray
     """(P,): the row that a place is the state or the next state of; -1 for a given start."""
-    ahead: np.ndarray
+    next_places: np.ndarray
     """(N,): the place that each row leads to; its own if it is terminated or censored."""
     starts: np.ndarray
     """(M,): the places in which episodes start."""
@@ -64,8 +64,8 @@ class Decisions:
         joined = (following > rows) & _equal(log.next_states, log.states[following])
         joined &= (log.episodes == log.episodes[following]) & (units == units[following])
         cut = rows[~joined & ~stops]
-        ahead = np.where(stops, rows, following)
-        ahead[cut] = size + np.arange(len(cut))
+        next_places = np.where(stops, rows, following)
+        next_places[cut] = size + np.arange(len(cut))
 
         parts = [log.states, log.next_states[cut]]
         starts, given = log.first_rows, np.arange(0, dtype=np.int32)
@@ -83,7 +83,7 @@ class Decisions:
             steps=np.r_[steps, steps[cut] + bool(horizon), 0 * given],
             folds=np.r_[folds, folds[cut], (given % (folds.max() + 1)).astype(np.int8)],
             owners=np.r_[rows, cut, 0 * given - 1],
-            ahead=ahead,
+            next_places=next_places,
             starts=starts,
             start_weights=masses / masses.sum(),
             actions=log.actions,
@@ -112,7 +112,7 @@ class Decisions:
     @property
     def stages(self) -> np.ndarray:
         """(P,): each of a few steps has models of its own, and many steps share theirs."""
-        return self.steps * self.short
+        return self.steps * self.is_short
 
     def steps_left(self) -> np.ndarray:
         """(P,): the discounted steps up to the horizon, as a share of all; 1 without one."""
@@ -123,15 +123,15 @@ class Decisions:
         return dataclasses.replace(self, history=())
 
     @property
-    def short(self) -> bool:
+    def is_short(self) -> bool:
         """Whether episodes have so few steps that their weights can multiply."""
         most = FEW_STEPS if self.propensities is None else FEW_STEPS_WITH_PROPENSITIES
         return self.horizon is not None and self.horizon <= most and len(self.steps) == len(self)
 
     @property
-    def on_basis(self) -> bool:
+    def is_marginalised(self) -> bool:
         """Whether models need the flow equation for their weights."""
-        return not (self.short and self.num_actions)
+        return not (self.is_short and self.num_actions)
 
     def as_logged(self) -> Self:
         """With a single action, "do as the log did", whose value is the logging policy's."""

@@ -9,7 +9,7 @@ from jaxoffpac.logs.data.columns import feature_columns, state_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Coding, Column
 from jaxoffpac.logs.data.log import PRIVATE_SHARE
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 
 MOST_CATEGORIES = 300
 # Among so many labels, one with fewer rows is left to the linear adjustment. A model would learn
@@ -25,7 +25,7 @@ MOST_STEP_BANDS = 24
 MOST_CHOICES_SHOWN = 8
 
 
-class Labelling(NamedTuple):
+class LabelBlock(NamedTuple):
     """A column of labels, of which the table may tell apart only the commonest."""
 
     codes: np.ndarray
@@ -39,7 +39,7 @@ class Labelling(NamedTuple):
         return len(self.inputs) < int(np.count_nonzero(np.bincount(self.codes + 1)[1:]))
 
 
-class Inputs(NamedTuple):
+class Design(NamedTuple):
     table: np.ndarray
     """(P, k): standardised numbers, and indicators."""
     numeric: np.ndarray
@@ -48,10 +48,10 @@ class Inputs(NamedTuple):
     """(P, 2), or (P, 0) without a horizon to count down to: how much of it is left."""
     described: int = 0
     """How many of the first inputs are all that describes the state, where that is known."""
-    labels: tuple[Labelling, ...] = ()
+    labels: tuple[LabelBlock, ...] = ()
 
 
-def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
+def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
     schema, places, size = decisions.log.schema, decisions.places, len(decisions.steps)
     states = state_columns(schema, places)
     columns = [*feature_columns(schema, places), *states, *decisions.history]
@@ -79,12 +79,12 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
         elif not is_identifier(column, decisions):
             first = sum(each.shape[1] for each, _ in blocks[1:])
             inputs = range(first, first + block.shape[1])
-            labels.append(Labelling(column.values.astype(np.int32), len(column.labels), inputs))
+            labels.append(LabelBlock(column.values.astype(np.int32), len(column.labels), inputs))
             blocks.append((_centred(block), False))
     described = sum(block.shape[1] for block, _ in blocks[1:])
-    if decisions.num_actions > 1 and choices.is_shown:
-        shown = np.argsort(-choices.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
-        blocks += [(_centred(p[choices.index, None]), False) for p in choices.table.T[shown]]
+    if decisions.num_actions > 1 and target.is_covariate:
+        shown = np.argsort(-target.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
+        blocks += [(_centred(p[target.index, None]), False) for p in target.table.T[shown]]
     clocks = np.zeros((size, 0))
     if decisions.horizon and decisions.horizon > 1:
         bands = min(decisions.horizon, MOST_STEP_BANDS)
@@ -96,7 +96,7 @@ def inputs_of(decisions: Decisions, choices: Choices) -> Inputs:
     blocks = blocks[1:] or blocks
     numeric = np.concatenate([np.full(block.shape[1], flag) for block, flag in blocks])
     table = np.hstack([block for block, _ in blocks])
-    return Inputs(table, numeric, clocks, described, tuple(labels))
+    return Design(table, numeric, clocks, described, tuple(labels))
 
 
 def most_categories(columns: list[Column], places: int) -> int:

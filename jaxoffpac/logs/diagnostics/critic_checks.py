@@ -8,7 +8,7 @@ from scipy import sparse
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.diagnostics.leakage import memorisation
 from jaxoffpac.logs.inference.intervals import Interval
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, Three, effective_rows
+from jaxoffpac.logs.nuisance.critics import Critics, EstimatorValues, TargetPolicy, effective_size
 
 UNCOVERED_SHARES = 0.01, 0.10
 FEWEST_EFFECTIVE_ROWS = 30
@@ -22,17 +22,21 @@ def uncovered_limit(critics: Critics) -> float:
 
 
 def effective_sample_size(critics: Critics) -> float:
-    return effective_rows(critics.weights * critics.attrition.observed)
+    return effective_size(critics.weights * critics.attrition.observed)
 
 
 def critic_warnings(
-    decisions: Decisions, choices: Choices, critics: Critics, value: Interval, three: Three | None
+    decisions: Decisions,
+    target: TargetPolicy,
+    critics: Critics,
+    value: Interval,
+    estimators: EstimatorValues | None,
 ) -> list[str]:
     checks = (
         _support(decisions, critics),
-        _divergence(decisions, critics, value, three),
-        memorisation(decisions, choices, critics),
-        _weights(decisions, choices),
+        _divergence(decisions, critics, value, estimators),
+        memorisation(decisions, target, critics),
+        _weights(decisions, target),
     )
     return [warning for check in checks for warning in check]
 
@@ -63,7 +67,7 @@ def _support(decisions: Decisions, critics: Critics) -> Iterator[str]:
 
 
 def _divergence(
-    decisions: Decisions, critics: Critics, value: Interval, three: Three | None
+    decisions: Decisions, critics: Critics, value: Interval, estimators: EstimatorValues | None
 ) -> Iterator[str]:
     if not critics.converged:
         yield (
@@ -73,7 +77,10 @@ def _divergence(
     least, most = (float(each[0]) for each in decisions.possible_returns())
     width, rounding = value.high - value.low, 1e-6 * abs(value.estimate)
     # The ratio estimate is left out: it is noisy even where all is well.
-    estimates = (value.estimate, *((three.direct, three.doubly_robust) if three else ()))
+    estimates = (
+        value.estimate,
+        *((estimators.direct, estimators.doubly_robust) if estimators else ()),
+    )
     slack = width / 2 + rounding
     if outside := [each for each in estimates if not least - slack <= each <= most + slack]:
         yield (
@@ -81,22 +88,26 @@ def _divergence(
             f"{most:.4g}, so the critics diverged. Lower gamma, or try --learner linear."
         )
     tolerated = max(DISAGREEMENT_WIDTHS * width, DISAGREEMENT_SHARE * abs(value.estimate)) + 1e-9
-    if three and critics.markov and (gap := abs(three.direct - three.doubly_robust)) > tolerated:
+    if (
+        estimators
+        and critics.markov
+        and (gap := abs(estimators.direct - estimators.doubly_robust)) > tolerated
+    ):
         yield (
             f"Across folds, the direct and doubly robust estimates are {gap:.4g} apart, far more "
             "than the interval allows. Try another --learner."
         )
 
 
-def _weights(decisions: Decisions, choices: Choices) -> Iterator[str]:
+def _weights(decisions: Decisions, target: TargetPolicy) -> Iterator[str]:
     """Right propensities give any policy a mean weight of 1, and no action more than that."""
-    if (chances := decisions.propensities) is None:
+    if (propensities := decisions.propensities) is None:
         return
-    index, actions = choices.index[: len(decisions)], decisions.actions
-    weights = choices.table[index, actions] / chances + 1 - choices.table.sum(1)[index]
+    index, actions = target.index[: len(decisions)], decisions.actions
+    weights = target.table[index, actions] / propensities + 1 - target.table.sum(1)[index]
     # A unit's rows may all share one draw of the action.
     units = decisions.log.units
-    sizes, own = np.bincount(units), sparse.csr_array((1 / chances, (units, actions)))
+    sizes, own = np.bincount(units), sparse.csr_array((1 / propensities, (units, actions)))
     totals = sparse.hstack([sparse.csr_array(np.bincount(units, weights)[:, None]), own]).tocsr()
     means = totals.sum(0) / len(actions)
     squares = totals.power(2).sum(0) - 2 * means * (sizes @ totals) + means**2 * (sizes @ sizes)

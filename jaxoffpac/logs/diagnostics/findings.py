@@ -22,8 +22,8 @@ from jaxoffpac.logs.inference.conditions import listing
 from jaxoffpac.logs.inference.intervals import Estimate, Interval, widest
 from jaxoffpac.logs.inference.sensitivity import sensitivity_of
 from jaxoffpac.logs.inference.subgroups import explain
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, Learner, Three
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.critics import Critics, EstimatorValues, Learner, TargetPolicy
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.report.report import Report
 
 MAX_OMITTED_SHARE = 0.05
@@ -39,7 +39,7 @@ class Appraisal(NamedTuple):
     leads: list[Estimate]
     """The ways to reckon the gain. Its interval holds all of theirs."""
     critics: Critics
-    surprises: tuple[float, float]
+    extremes: tuple[float, float]
 
 
 @dataclasses.dataclass
@@ -67,92 +67,95 @@ class Baseline:
 def assess(
     whole: Log,
     decisions: Decisions,
-    choices: Choices,
-    wanted: Wanted,
+    target: TargetPolicy,
+    wanted: LearnerChoice,
     steps: int,
     omitted: np.ndarray | None = None,
 ) -> Report:
     """The report on `decisions`, which are all or part of the log `whole`."""
-    learner = choose_learner(wanted, decisions, choices, steps)
-    return explained(appraise(whole, decisions, choices, learner, omitted), decisions, choices)
+    learner = choose_learner(wanted, decisions, target, steps)
+    return explained(appraise(whole, decisions, target, learner, omitted), decisions, target)
 
 
-def explained(appraisal: Appraisal, decisions: Decisions, choices: Choices) -> Report:
-    report, _, _, critics, surprises = appraisal
-    words, groups, changes, _ = explain(decisions, choices, critics, surprises)
+def explained(appraisal: Appraisal, decisions: Decisions, target: TargetPolicy) -> Report:
+    report, _, _, critics, extremes = appraisal
+    words, groups, changes, _ = explain(decisions, target, critics, extremes)
     gain = report.gain.estimate if report.gain else 0.0
     return dataclasses.replace(
         report,
         policy_in_words=words,
         groups=groups,
         changes=changes,
-        sensitivity=sensitivity_of(decisions, choices, critics, gain * (gain > report.rounding)),
+        sensitivity=sensitivity_of(decisions, target, critics, gain * (gain > report.rounding)),
     )
 
 
 def appraise(
     whole: Log,
     decisions: Decisions,
-    choices: Choices,
+    target: TargetPolicy,
     learner: Learner,
     omitted: np.ndarray | None = None,
     baseline: Baseline | None = None,
 ) -> Appraisal:
     """Several policies on the same rows can share a `baseline`."""
     baseline = baseline or Baseline(whole, decisions, learner)
-    if choices.copies_the_log(decisions):
+    if target.copies_the_log(decisions):
         return _as_logged(baseline)
     log, units = decisions.log, decisions.log.units
-    refuse_hindsight(decisions, choices)
-    decisions, _, critics, _ = subject = bias.fitted(decisions, choices, learner)
+    refuse_hindsight(decisions, target)
+    decisions, _, critics, _ = nuisances = bias.fitted(decisions, target, learner)
     value, logged = scores.policy_value(decisions, critics), baseline.logged
     if not np.isfinite([value.mean, logged.mean]).all():
         raise InputError("The critics diverged on this log. Lower gamma, or try --learner linear.")
     errors = (each.standard_error(units) for each in (value, value.minus(logged)))
-    shifts, biased = bias.checked(subject, min(errors))
+    shifts, biased = bias.checked(nuisances, min(errors))
     critics = critics._replace(
-        unseen=np.r_[critics.unseen, shifts], coverage=counted_coverage(decisions, choices, critics)
+        extra_errors=np.r_[critics.extra_errors, shifts],
+        coverage=counted_coverage(decisions, target, critics),
     )
-    value, surprises = scores.policy_value(decisions, critics), _surprises(whole, log, critics)
+    value, extremes = scores.policy_value(decisions, critics), _surprises(whole, log, critics)
     leads = [value.minus(logged)]
     warnings, notes = [*baseline.warnings, *biased], _notes(whole, decisions, critics)
     if critics.markov and decisions.horizon != 1 and scores.has_returns(log):
         # The logging policy is valued like any other, so that the critics' fault is no gain.
         leads.append(value.minus(scores.policy_value(decisions, baseline.critics)))
-    interval, three = (
-        value.interval(units, surprises),
-        learner.estimators(decisions, choices, critics),
+    interval, estimators = (
+        value.interval(units, extremes),
+        learner.estimators(decisions, target, critics),
     )
-    warnings += critic_checks.critic_warnings(decisions, choices, critics, interval, three)
+    warnings += critic_checks.critic_warnings(decisions, target, critics, interval, estimators)
     if omitted is not None and omitted.any():
         visits = np.maximum(critics.visits, 0)
-        share = visits @ omitted[choices.index[: len(log)]] / visits.sum()
+        share = visits @ omitted[target.index[: len(log)]] / visits.sum()
         (warnings if share > MAX_OMITTED_SHARE else notes).append(
             f"The policy omits {omitted.sum():,} of the log's states, with {share:.1%} of its "
             "visits. It was taken to act like the log there."
         )
     interval = _possible(interval, whole, decisions)
-    gain = widest(interval.estimate - logged.mean, [x.interval(units, surprises) for x in leads])
+    gain = widest(interval.estimate - logged.mean, [x.interval(units, extremes) for x in leads])
     report = Report(
         value=interval,
-        logged=_possible(logged.interval(units, surprises), whole, decisions),
+        logged=_possible(logged.interval(units, extremes), whole, decisions),
         gain=gain,
         warnings=warnings,
-        diagnostics=_diagnostics(decisions, critics, three),
+        diagnostics=_diagnostics(decisions, critics, estimators),
         changes=[],
         log=summarise(whole) | {"assumptions": notes},
         settings={},
     )
-    return Appraisal(report, value, leads, critics, surprises)
+    return Appraisal(report, value, leads, critics, extremes)
 
 
-def untested(decisions: Decisions, choices: Choices, wanted: Wanted, steps: int) -> Report:
+def untested(
+    decisions: Decisions, target: TargetPolicy, wanted: LearnerChoice, steps: int
+) -> Report:
     """The logged return alone: on the rows that chose it, a policy looks better than it is."""
     log = decisions.log
-    logged = Baseline(log, decisions, choose_learner(wanted, decisions, choices, steps)).logged
-    surprises = scores.extreme_surprises(log, log, log.rewards - log.rewards.mean())
-    interval = _possible(logged.interval(log.units, surprises), log, decisions)
-    words, groups, changes, _ = explain(decisions, choices)
+    logged = Baseline(log, decisions, choose_learner(wanted, decisions, target, steps)).logged
+    extremes = scores.extreme_errors(log, log, log.rewards - log.rewards.mean())
+    interval = _possible(logged.interval(log.units, extremes), log, decisions)
+    words, groups, changes, _ = explain(decisions, target)
     warnings, summary = log_warnings(log, decisions.gamma), summarise(log)
     return Report(
         None,
@@ -172,8 +175,8 @@ def _as_logged(baseline: Baseline) -> Appraisal:
     """A policy that did just what was logged has earned just what was logged."""
     whole, decisions, logged = baseline.whole, baseline.decisions, baseline.logged
     critics = baseline.critics
-    surprises = _surprises(whole, decisions.log, critics)
-    interval = _possible(logged.interval(decisions.log.units, surprises), whole, decisions)
+    extremes = _surprises(whole, decisions.log, critics)
+    interval = _possible(logged.interval(decisions.log.units, extremes), whole, decisions)
     notes = [*_notes(whole, decisions, critics), COPIED]
     report = Report(
         value=interval,
@@ -185,14 +188,14 @@ def _as_logged(baseline: Baseline) -> Appraisal:
         log=summarise(whole) | {"assumptions": notes},
         settings={},
     )
-    no_lead = logged.minus(logged)._replace(unseen_variance=0.0)
-    return Appraisal(report, logged, [no_lead], critics, surprises)
+    no_lead = logged.minus(logged)._replace(extra_variance=0.0)
+    return Appraisal(report, logged, [no_lead], critics, extremes)
 
 
 def _surprises(whole: Log, log: Log, critics: Critics) -> tuple[float, float]:
     """A pseudo-outcome's inverse weight counts as the row's weight, not as its surprise."""
-    errors = critics.noise / np.maximum(critics.attrition.observed, 1)
-    return scores.extreme_surprises(whole, log, errors)
+    errors = critics.residuals / np.maximum(critics.attrition.observed, 1)
+    return scores.extreme_errors(whole, log, errors)
 
 
 def _possible(interval: Interval, whole: Log, decisions: Decisions) -> Interval:
@@ -230,7 +233,9 @@ def _notes(whole: Log, decisions: Decisions, critics: Critics) -> list[str]:
     return notes
 
 
-def _diagnostics(decisions: Decisions, critics: Critics, three: Three | None) -> dict:
+def _diagnostics(
+    decisions: Decisions, critics: Critics, estimators: EstimatorValues | None
+) -> dict:
     return {
         "rows": len(decisions),
         "units": int(decisions.log.units.max()) + 1,
@@ -242,6 +247,6 @@ def _diagnostics(decisions: Decisions, critics: Critics, three: Three | None) ->
         "critics": critics.name,
         "critics_converged": critics.converged,
         "critic_steps": critics.steps,
-        "estimators": three and three._asdict(),
-        "disagreement": three and max(three) - min(three),
+        "estimators": estimators and estimators._asdict(),
+        "disagreement": estimators and max(estimators) - min(estimators),
     }

@@ -7,12 +7,12 @@ from numpy.linalg import norm
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import inputs_of
-from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.data.design import design_matrix
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Candidate, Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
 from jaxoffpac.logs.nuisance.propensities import (
-    BoostedChoices,
+    BoostedClassifier,
     Frequencies,
     Logistic,
     probabilities,
@@ -20,7 +20,7 @@ from jaxoffpac.logs.nuisance.propensities import (
 
 MOST_ROWS = 20_000
 # In standard errors.
-CLEAR = 3.3
+CRITICAL_Z = 3.3
 # In a large log, what both models miss of an honest policy is clear too, but it is weaker.
 LEAST_CORRELATION = 0.08
 # No column that was known beforehand plausibly tells more of an action's outcome.
@@ -32,13 +32,13 @@ MEMORISED = (
 )
 
 
-def refuse_hindsight(decisions: Decisions, choices: Choices) -> None:
+def refuse_hindsight(decisions: Decisions, target: TargetPolicy) -> None:
     """Call a function again with other rewards and other logged actions in some rows.
 
     These are each unit's last rows, since a policy may well read what came before a decision.
     """
     log, size = decisions.log, len(decisions)
-    if choices.probe is None or log.schema.stages:  # There it is shown only what was known.
+    if target.probe is None or log.schema.stages:  # There it is shown only what was known.
         return
     last = np.zeros(log.units.max() + 1, int)
     last[log.units] = np.arange(size)
@@ -56,8 +56,8 @@ def refuse_hindsight(decisions: Decisions, choices: Choices) -> None:
         # A policy that draws at random changes by itself.
         if (
             columns
-            and _differ(choices, choices.probe(columns, donors), watched)
-            and not _differ(choices, choices.probe((), unchanged), watched)
+            and _differ(target, target.probe(columns, donors), watched)
+            and not _differ(target, target.probe((), unchanged), watched)
         ):
             raise InputError(
                 f"The policy reads '{columns[0]}', the logged {role} of the very decision that it "
@@ -65,49 +65,51 @@ def refuse_hindsight(decisions: Decisions, choices: Choices) -> None:
             )
 
 
-def memorisation(decisions: Decisions, choices: Choices, critics: Critics) -> Iterator[str]:
+def memorisation(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Iterator[str]:
     """Whether what no model can learn of the policy goes with what none can learn of the outcome.
 
     For a policy that is a function of the named columns, the mean of that product is 0 if either
     model is right. The richer models are fitted only if the linear ones find something.
     """
-    if choices.probe is None or not choices.is_shown or decisions.num_actions < 2:
+    if target.probe is None or not target.is_covariate or decisions.num_actions < 2:
         return
     rows = np.flatnonzero(critics.attrition.observed)
     rows = rows[:: len(rows) // MOST_ROWS + 1]
-    inputs = inputs_of(decisions, Choices(choices.table, choices.index)).table[rows]
+    inputs = design_matrix(decisions, TargetPolicy(target.table, target.index)).table[rows]
     actions, folds, count = decisions.actions[rows], decisions.folds[rows], decisions.num_actions
-    chosen, places = choices.table.argmax(1)[choices.index[rows]], np.arange(len(rows))
-    targets, units = (critics.taken + critics.errors)[rows], decisions.log.units[rows]
+    chosen, places = target.table.argmax(1)[target.index[rows]], np.arange(len(rows))
+    targets, units = (critics.q_logged + critics.td_errors)[rows], decisions.log.units[rows]
 
-    def is_clear(terms: np.ndarray) -> bool:
-        return abs(terms.sum()) > CLEAR * norm(np.bincount(units, terms - terms.mean()))
+    def is_significant(terms: np.ndarray) -> bool:
+        return abs(terms.sum()) > CRITICAL_Z * norm(np.bincount(units, terms - terms.mean()))
 
-    def follows_luck(outcomes: Sequence[Candidate], classifiers: Sequence[Candidate]) -> bool:
+    def residuals_correlate(
+        outcomes: Sequence[Candidate], classifiers: Sequence[Candidate]
+    ) -> bool:
         usual = probabilities(classifiers, Sample(inputs, chosen, chosen, count), folds)
         q = cross_fit(outcomes, Sample(inputs, actions, targets, count), folds).predictions
-        quirks = (chosen == actions) - usual[places, actions]
+        action_residuals = (chosen == actions) - usual[places, actions]
         residuals = targets - q[places, actions]
-        correlation = quirks @ residuals / (norm(quirks) * norm(residuals) or 1)
-        if correlation < LEAST_CORRELATION or not is_clear(quirks * residuals):
+        correlation = action_residuals @ residuals / (norm(action_residuals) * norm(residuals) or 1)
+        if correlation < LEAST_CORRELATION or not is_significant(action_residuals * residuals):
             return False
         # An unnamed column may tell of the outcome, but in a trial not of the logged action.
-        is_beyond_columns = is_clear(quirks) or correlation > MOST_CORRELATION
-        return is_beyond_columns or not _reads_unnamed(decisions, choices)
+        is_beyond_columns = is_significant(action_residuals) or correlation > MOST_CORRELATION
+        return is_beyond_columns or not _reads_unnamed(decisions, target)
 
     linear = [Linear()], [Frequencies(), Logistic()]
-    richer = [*linear[0], Trees(MOST_ROUNDS)], [*linear[1], BoostedChoices(MOST_ROUNDS)]
-    if follows_luck(*linear) and follows_luck(*richer):
+    richer = [*linear[0], Trees(MOST_ROUNDS)], [*linear[1], BoostedClassifier(MOST_ROUNDS)]
+    if residuals_correlate(*linear) and residuals_correlate(*richer):
         yield MEMORISED
 
 
-def _reads_unnamed(decisions: Decisions, choices: Choices) -> bool:
-    assert choices.probe
+def _reads_unnamed(decisions: Decisions, target: TargetPolicy) -> bool:
+    assert target.probe
     donors = np.random.default_rng(0).permutation(len(decisions.steps))
-    probed = choices.probe(decisions.log.reading["ignored_columns"], donors)
-    return _differ(choices, probed, np.arange(len(decisions)))
+    probed = target.probe(decisions.log.reading["ignored_columns"], donors)
+    return _differ(target, probed, np.arange(len(decisions)))
 
 
-def _differ(first: Choices, second: Choices, places: np.ndarray) -> bool:
+def _differ(first: TargetPolicy, second: TargetPolicy, places: np.ndarray) -> bool:
     key = np.random.default_rng(0).random(first.table.shape[1])
     return not np.allclose(*((each.table @ key)[each.index[places]] for each in (first, second)))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxoffpac.logs.data.columns import feature_columns, named_columns, state_columns
 from jaxoffpac.logs.data.decisions import find_horizon, has_propensities, step_numbers
 from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log, States
-from jaxoffpac.logs.inference.score_tests import bands, dependence, strongest
+from jaxoffpac.logs.inference.score_tests import bands, bonferroni, group_test
 
 SIMULTANEOUS_SHARE = 0.01
 DOUBLED_SHARE = 0.1
@@ -15,7 +15,7 @@ DOUBLED_SHARE = 0.1
 STATIC_SHARE = 0.6
 # So many counts, or runs of rows, would share a factor by chance once in a thousand logs.
 FEWEST_PATTERNS = 11
-LINKED_CHANCE = 1e-3
+DEPENDENCE_LEVEL = 1e-3
 MOST_TESTED = 12
 
 
@@ -90,16 +90,18 @@ def _repeats_by_design(log: Log) -> bool:
 def _propensities(log: Log) -> Iterator[str]:
     if log.propensities is None or not log.schema.actions.texts or has_propensities(log):
         return
-    chances, (name,) = log.propensities, log.reading["columns"]["propensity"]
-    place = int(np.argmax((chances <= 0) | (chances > 1 + 1e-6)))
+    propensities, (name,) = log.propensities, log.reading["columns"]["propensity"]
+    place = int(np.argmax((propensities <= 0) | (propensities > 1 + 1e-6)))
     row = place if log.rows is None else log.rows[place]
     cause = (
-        "Are they log-probabilities?" if chances.max() <= 0 else "Are they percentages or weights?"
+        "Are they log-probabilities?"
+        if propensities.max() <= 0
+        else "Are they percentages or weights?"
     )
     yield (
-        f"Column '{name}', row {row + 1} holds {chances[place]:g}, which is no probability of a "
-        f"logged action, so the propensities were not used. {cause} Give numbers above 0 and up "
-        "to 1, or leave out --propensity to have them estimated."
+        f"Column '{name}', row {row + 1} holds {propensities[place]:g}, which is no probability "
+        f"of a logged action, so the propensities were not used. {cause} Give numbers above 0 and "
+        "up to 1, or leave out --propensity to have them estimated."
     )
 
 
@@ -128,7 +130,7 @@ def _are_independent(log: Log) -> bool:
             after += list(signs[:, values.astype(int)])
         else:
             after.append(values)
-    return strongest(dependence(a, b) for a in after for b in before).chance > LINKED_CHANCE
+    return bonferroni(group_test(a, b) for a in after for b in before).p_value > DEPENDENCE_LEVEL
 
 
 def _patterns(states: States, actions: np.ndarray | None = None) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.regression_tree import MOST_SEARCHED_CELLS
-from jaxoffpac.logs.nuisance.critics import Choices, Coverage, Critics, arrivals, share_of
+from jaxoffpac.logs.nuisance.critics import Coverage, Critics, TargetPolicy, arrivals, share_of
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.drift import strongest_drift
 from jaxoffpac.logs.nuisance.model_critics import RARE_SHARE
@@ -42,15 +42,15 @@ class Question(NamedTuple):
         return values if self.label is None else values == self.label
 
 
-def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -> Coverage:
+def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Coverage:
     """The critics' coverage, less any region that the rows show to be empty."""
     coverage, log = critics.coverage, decisions.log
-    if (drift := strongest_drift(decisions, choices, critics)) and drift.beyond:
+    if (drift := strongest_drift(decisions, target, critics)) and drift.beyond:
         region = f"it takes {drift.column.name} to the edge of what was logged"
         coverage = coverage._replace(
             uncovered=min(coverage.uncovered + drift.beyond, 1), region=region
         )
-    if (strays := coverage.strays) is None or decisions.num_actions < 2:
+    if (uncovered_at := coverage.uncovered_at) is None or decisions.num_actions < 2:
         return coverage
     weights = critics.visits * critics.ratios
     if (negative := -np.minimum(weights, 0).sum() / (weights.sum() or 1)) > MOST_NEGATIVE:
@@ -58,7 +58,7 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
     from sklearn.tree import DecisionTreeClassifier
 
     rng, columns = np.random.default_rng(0), named_columns(log.schema, decisions.places)
-    drawn = _drawn(choices, rng)
+    drawn = _drawn(target, rng)
     columns += [Column("the step", 1.0 + decisions.steps)] * ((decisions.horizon or 0) > 1)
     before = last_actions(decisions)
     questions = [*_questions(columns)]
@@ -87,7 +87,7 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
     leaves = tree.fit(inputs := answers(rows), shown).apply(inputs)
     frequencies = np.bincount(log.actions, minlength=decisions.num_actions) / len(log)
     usual = frequencies[drawn[rows]] * is_complete.mean()
-    modelled = known.behaviour[known.rows[rows], drawn[rows]] * attrition.chances[rows]
+    modelled = known.behaviour[known.rows[rows], drawn[rows]] * attrition.p_complete[rows]
     counts, due, expected = (
         np.bincount(leaves, each) for each in (shown, usual, np.maximum(modelled, THIN * usual))
     )
@@ -102,7 +102,7 @@ def counted_coverage(decisions: Decisions, choices: Choices, critics: Critics) -
 
     leaves = np.concatenate([tree.apply(answers(each)) for each in chunks(np.arange(len(drawn)))])
     reached = arrivals(decisions, weights * attrition.staying)
-    further = share_of(is_empty[leaves] * (1 - strays), reached)
+    further = share_of(is_empty[leaves] * (1 - uncovered_at), reached)
     worst = int(np.argmax(np.where(is_empty, np.bincount(leaves, reached), -np.inf)))
     places = np.flatnonzero(leaves == worst)
     conditions = _conditions(
@@ -120,16 +120,16 @@ def last_actions(decisions: Decisions) -> np.ndarray:
     """(P,): the logged action that led to each place, or -1. A trial's states hold their own."""
     log, before = decisions.log, np.full(len(decisions.steps), -1)
     if not log.schema.stages:
-        moves = decisions.ahead != np.arange(len(log))
-        before[decisions.ahead[moves]] = log.actions[moves]
+        moves = decisions.next_places != np.arange(len(log))
+        before[decisions.next_places[moves]] = log.actions[moves]
     return before
 
 
-def _drawn(choices: Choices, rng: np.random.Generator) -> np.ndarray:
+def _drawn(target: TargetPolicy, rng: np.random.Generator) -> np.ndarray:
     """(P,): an action from the policy's probabilities at each place."""
-    totals, drawn = np.cumsum(choices.table, 1), []
-    for places in chunks(np.arange(len(choices.index))):
-        own = totals[choices.index[places]]
+    totals, drawn = np.cumsum(target.table, 1), []
+    for places in chunks(np.arange(len(target.index))):
+        own = totals[target.index[places]]
         drawn.append(np.sum(own[:, :-1] < rng.random((len(places), 1)) * own[:, -1:], 1))
     return np.concatenate(drawn)
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.inference.conditions import listing
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 
 MOST_NAMED, MOST_TARGETS = 3, 8
 NEARLY_ALL, WORTH_NAMING = 0.995, 0.05
 UNLOGGED = "(not in the log)"
 
 
-class Habits(Protocol):
+class ActionSummary(Protocol):
     def targets(self, rows: np.ndarray) -> np.ndarray:
         """(n, k): the policy's choices, as numbers of like size."""
         ...
@@ -32,11 +32,11 @@ class Habits(Protocol):
         ...
 
 
-def habits_of(log: Log, choices: Choices) -> Habits:
-    index = choices.index[: len(log)]
+def action_summary(log: Log, target: TargetPolicy) -> ActionSummary:
+    index = target.index[: len(log)]
     if not log.schema.actions.texts:
-        return Quantities(log.schema.actions.columns, choices.table[index], log.actions)
-    table = np.column_stack([choices.table, choices.unspent])
+        return Quantities(log.schema.actions.columns, target.table[index], log.actions)
+    table = np.column_stack([target.table, target.behaviour_share])
     names = [*(text for (text,) in log.schema.actions.texts), UNLOGGED]
     column = ", ".join(log.reading["columns"].get("action", log.schema.actions.columns))
     return Labelled(column, names, table, index, log.actions)

@@ -9,16 +9,16 @@ from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.inference.bias import fitted
 from jaxoffpac.logs.inference.intervals import Estimate
 from jaxoffpac.logs.inference.scores import correction, has_returns, policy_value
-from jaxoffpac.logs.nuisance.adjustment import adjusted
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, Learner
+from jaxoffpac.logs.nuisance.adjustment import regression_adjusted
+from jaxoffpac.logs.nuisance.critics import Critics, Learner, TargetPolicy
 
 
 def logging_critics(decisions: Decisions, learner: Learner) -> Critics:
     """Of the logging policy, valued like any other. Its past matters only where rows are lost."""
-    own, choices = decisions.as_logged(), Choices.everywhere(decisions, np.ones(1))
+    own, target = decisions.as_logged(), TargetPolicy.everywhere(decisions, np.ones(1))
     if _is_whole(decisions):
-        return adjusted(own, choices, learner.critics(own, choices))
-    return fitted(own, choices, learner).critics
+        return regression_adjusted(own, target, learner.critics(own, target))
+    return fitted(own, target, learner).critics
 
 
 def _is_whole(decisions: Decisions) -> bool:
@@ -34,7 +34,7 @@ def logged_value(
     """
     log, discounts = decisions.log, decisions.gamma ** step_numbers(decisions.log)
     is_whole = _is_whole(decisions)
-    if not has_returns(log) or (decisions.short and not is_whole):
+    if not has_returns(log) or (decisions.is_short and not is_whole):
         return policy_value(decisions, critics())
     masses = discounts * decisions.start_weights[log.episodes]
     if is_whole:
@@ -52,10 +52,10 @@ def logged_value(
     if not len(starts):
         return policy_value(decisions, critics())
     cuts = dataclasses.replace(
-        decisions, starts=decisions.ahead[starts], start_weights=onward[starts]
+        decisions, starts=decisions.next_places[starts], start_weights=onward[starts]
     )
     later = logging_critics(cuts, learner)
-    earned += onward * later.values[decisions.ahead] + (censored - lent) * later.expected
+    earned += onward * later.values[decisions.next_places] + (censored - lent) * later.expected
     return _mean_of(decisions, earned, masses * attrition.observed).plus(correction(later))
 
 

@@ -17,12 +17,12 @@ from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.inference import directions
-from jaxoffpac.logs.inference.directions import MOST_SCREENED_ROWS, Direction, Errors, Subject
-from jaxoffpac.logs.inference.score_tests import Dependence, dependence, strongest, trend
+from jaxoffpac.logs.inference.directions import MOST_SCREENED_ROWS, Direction, Errors, Nuisances
+from jaxoffpac.logs.inference.score_tests import ScoreTest, bonferroni, group_test, trend_test
 from jaxoffpac.logs.inference.scores import policy_value
-from jaxoffpac.logs.nuisance.adjustment import adjusted
-from jaxoffpac.logs.nuisance.balancing import corrected
-from jaxoffpac.logs.nuisance.critics import Choices, Learner
+from jaxoffpac.logs.nuisance.adjustment import regression_adjusted
+from jaxoffpac.logs.nuisance.balancing import balance
+from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
 
 # Each check's rate of false alarms, over all its directions.
 LEVEL = 0.005
@@ -43,7 +43,7 @@ MOST_REFITS, MOST_ADDED = 2, 3
 
 
 class Check(NamedTuple):
-    directions: Callable[[Subject], Iterable[Direction]]
+    directions: Callable[[Nuisances], Iterable[Direction]]
     cause: str
     way_out: str
     largest: float = LARGEST_BIAS
@@ -57,7 +57,7 @@ CHECKS = (
         "truncated.",
     ),
     Check(
-        directions.of_habits,
+        directions.of_lasting_confounders,
         "Both the logged actions and their outcomes go with {}, as they would with a lasting cause "
         "that is not recorded",
         "Add that cause to --state or --features. If the actions were chosen by the past alone, "
@@ -93,14 +93,14 @@ class Findings(NamedTuple):
     warnings: list[str]
 
 
-def checked(subject: Subject, standard_error: float) -> Findings:
-    shifts, warnings, errors = np.zeros(len(CHECKS)), [], subject.errors
+def checked(nuisances: Nuisances, standard_error: float) -> Findings:
+    shifts, warnings, errors = np.zeros(len(CHECKS)), [], nuisances.errors
     for place, check in enumerate(CHECKS):
-        found = biases(check.directions(subject), subject, errors, standard_error)
+        found = biases(check.directions(nuisances), nuisances, errors, standard_error)
         if worst := max(found, key=lambda each: abs(each.shift), default=None):
             shifts[place] = worst.shift
             if abs(worst.shift) > check.largest * standard_error:
-                moved = subject.decisions.log.sign * worst.shift
+                moved = nuisances.decisions.log.sign * worst.shift
                 warnings.append(
                     f"{check.cause.format(worst.direction.name)}. Allowing for that would move the "
                     f"value by about {moved:+.2g} or more. {check.way_out}"
@@ -108,35 +108,35 @@ def checked(subject: Subject, standard_error: float) -> Findings:
     return Findings(shifts, warnings)
 
 
-def fitted(decisions: Decisions, choices: Choices, learner: Learner) -> Subject:
+def fitted(decisions: Decisions, target: TargetPolicy, learner: Learner) -> Nuisances:
     """Adjusted critics, which see as much of the history as would otherwise bias the value."""
 
-    def fit(decisions: Decisions) -> Subject:
-        critics = learner.critics(decisions, choices)
-        return Subject(decisions, choices, adjusted(decisions, choices, critics))
+    def fit(decisions: Decisions) -> Nuisances:
+        critics = learner.critics(decisions, target)
+        return Nuisances(decisions, target, regression_adjusted(decisions, target, critics))
 
-    subject = markov = fit(decisions)
+    nuisances = markov = fit(decisions)
     for _ in range(MOST_REFITS):
-        if not (needed := tuple(_needed_history(subject))):
+        if not (needed := tuple(_needed_history(nuisances))):
             break
         decisions = dataclasses.replace(decisions, history=(*decisions.history, *needed))
-        if (subject := fit(decisions)._replace(markov=markov)).critics.tabular:
+        if (nuisances := fit(decisions)._replace(markov=markov)).critics.tabular:
             return markov  # A table has no room for it.
-    return subject
+    return nuisances
 
 
-def _needed_history(subject: Subject) -> Iterator[Column]:
+def _needed_history(nuisances: Nuisances) -> Iterator[Column]:
     """Forward selection: of the summaries that imply a bias, the one that explains the most."""
-    decisions, _, critics, _ = subject
+    decisions, _, critics, _ = nuisances
     seen = {each.name for each in decisions.history}
-    left = {each.name: each for each in directions.past_columns(subject) if each.name not in seen}
-    if not left or not np.isfinite(critics.errors).all():
+    left = {each.name: each for each in directions.past_columns(nuisances) if each.name not in seen}
+    if not left or not np.isfinite(critics.td_errors).all():
         return
-    errors, level = subject.errors, HISTORY_LEVEL if decisions.horizon else LEVEL
+    errors, level = nuisances.errors, HISTORY_LEVEL if decisions.horizon else LEVEL
     standard_error = policy_value(decisions, critics).standard_error(decisions.log.units)
     for _ in range(MOST_ADDED):
-        proposed = directions.along([*left.values()], subject)
-        if not (found := biases(proposed, subject, errors, standard_error, level)):
+        proposed = directions.along([*left.values()], nuisances)
+        if not (found := biases(proposed, nuisances, errors, standard_error, level)):
             return
         best = max(found, key=lambda each: each.share).direction
         errors = [_residuals(each, best, critics.ratios > 0) for each in errors]
@@ -153,41 +153,41 @@ def _residuals(errors: np.ndarray, direction: Direction, is_own: np.ndarray) -> 
 
 def biases(
     proposed: Iterable[Direction],
-    subject: Subject,
+    nuisances: Nuisances,
     usual: Errors,
     standard_error: float,
     level: float = LEVEL,
 ) -> list[Bias]:
     """The directions whose shift is neither noise nor negligible."""
-    log = subject.decisions.log
+    log = nuisances.decisions.log
     if not usual[0].std() > 1e-6 * log.rewards.std() > 0:
         return []
     stride = len(log) // MOST_SCREENED_ROWS + 1
     own, every = (
         np.flatnonzero(each)[::stride]
-        for each in (subject.flow.measure, subject.critics.attrition.observed)
+        for each in (nuisances.flow.measure, nuisances.critics.attrition.observed)
     )
     tried, candidates = 0, []
 
-    def screened() -> Iterator[tuple[Dependence, Direction]]:
+    def screened() -> Iterator[tuple[ScoreTest, Direction]]:
         nonlocal tried
         for direction in proposed if len(own) else ():
             tried, groups, values, tests = tried + 1, direction.groups, direction.values, []
             for each in direction.errors or usual:
-                tests += [] if groups is None else [dependence(each[own], groups[own])]
-                tests += [] if values is None else [trend(each[every], values[every])]
-            found = strongest(tests) if tests else Dependence(SCREENING_LEVEL, 0)
-            if found.chance <= SCREENING_LEVEL:
+                tests += [] if groups is None else [group_test(each[own], groups[own])]
+                tests += [] if values is None else [trend_test(each[every], values[every])]
+            found = bonferroni(tests) if tests else ScoreTest(SCREENING_LEVEL, 0)
+            if found.p_value <= SCREENING_LEVEL:
                 yield found, direction
 
     most = max(MOST_SOLVED_ROWS // len(log), 1)
-    for found, direction in heapq.nsmallest(most, screened(), key=lambda each: each[0].chance):
+    for found, direction in heapq.nsmallest(most, screened(), key=lambda each: each[0].p_value):
         errors = (direction.errors or usual)[0]
-        changes, _, explained, size = corrected(direction.flow, direction.functions, errors, RIDGE)
+        changes, _, explained, size = balance(direction.flow, direction.functions, errors, RIDGE)
         if abs(shift := float(changes @ errors)) > NEGLIGIBLE_BIAS * standard_error:
             error = _standard_error(changes, errors - explained, log.units, size)
-            chance = 2 * special.stdtr(max(log.units.max(), 1), -abs(shift) / (error or 1e-300))
-            if 2 * tried * min(chance, found.chance) < level:
+            p_value = 2 * special.stdtr(max(log.units.max(), 1), -abs(shift) / (error or 1e-300))
+            if 2 * tried * min(p_value, found.p_value) < level:
                 candidates.append(Bias(direction, shift, found.share))
     return candidates
 

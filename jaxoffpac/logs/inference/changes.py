@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 
 SHOWN = 15
@@ -30,16 +30,16 @@ class Change(TypedDict):
 
 
 def largest_changes(
-    log: Log, choices: Choices, visits: np.ndarray, broad: tuple[list[str], np.ndarray]
+    log: Log, target: TargetPolicy, visits: np.ndarray, broad: tuple[list[str], np.ndarray]
 ) -> list[Change]:
     """The states, or else the `broad` groups, in which most of the policy's decisions differ.
 
     `broad` has their names and each row's group. `visits` is per row.
     """
     found: list[tuple[float, Change]] = []
-    index, ones = choices.index[: len(log)], np.ones(len(log))
+    index, ones = target.index[: len(log)], np.ones(len(log))
     names, groups = _states(log) if _lists_states(log) else broad
-    for actions, logged, table in _actions(log, choices):
+    for actions, logged, table in _actions(log, target):
         counts = sparse.coo_array((ones, (groups, logged)), (len(names), len(actions))).toarray()
         members = sparse.csr_array((ones, (groups, index)), (len(names), len(table)))
         before, after = normalised(counts), normalised(members @ table)
@@ -73,14 +73,14 @@ def _states(log: Log) -> tuple[list[str], np.ndarray]:
     return [states.name(code) or "everywhere" for code in range(len(states))], log.states.discrete()
 
 
-def _actions(log: Log, choices: Choices) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
+def _actions(log: Log, target: TargetPolicy) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
     """The actions' names, each row's logged one, and the policy's table of chances."""
     if texts := log.schema.actions.texts:
-        table = np.column_stack([choices.table, choices.unspent])
+        table = np.column_stack([target.table, target.behaviour_share])
         yield [*(text for (text,) in texts), "(not in the log)"], log.actions, table
         return
     for name, logged, own in zip(
-        log.schema.actions.columns, log.actions.T, choices.table.T, strict=True
+        log.schema.actions.columns, log.actions.T, target.table.T, strict=True
     ):
         edges = np.linspace(logged.min(), logged.max(), 4)[1:3]
         before, after = (np.digitize(each, edges, right=True) for each in (logged, own))

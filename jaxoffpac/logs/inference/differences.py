@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoffpac.logs.diagnostics.findings import Appraisal
 from jaxoffpac.logs.inference.intervals import TAIL, Estimate, Interval, widest
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 
 
 class Difference(NamedTuple):
@@ -43,7 +43,7 @@ class Difference(NamedTuple):
         return Difference(second, first, -estimate, -high, -low, -joint_high, -joint_low, better)
 
 
-class Entrant(NamedTuple):
+class Compared(NamedTuple):
     """As much of a policy's appraisal as its differences need."""
 
     value: Estimate
@@ -53,40 +53,40 @@ class Entrant(NamedTuple):
     cells: np.ndarray
     """(N,): each row's state, as its critics divide them."""
     unseen: np.ndarray
-    surprises: tuple[float, float]
+    extremes: tuple[float, float]
     trusted: bool
     joint_gain: Interval
 
     @classmethod
-    def of(cls, appraisal: Appraisal, choices: Choices, units: np.ndarray, entrants: int) -> Self:
-        report, value, leads, critics, surprises = appraisal
+    def of(
+        cls, appraisal: Appraisal, target: TargetPolicy, units: np.ndarray, compared: int
+    ) -> Self:
+        report, value, leads, critics, extremes = appraisal
         assert report.value
         assert report.gain
-        gains = [each.interval(units, surprises, TAIL / entrants) for each in leads]
+        gains = [each.interval(units, extremes, TAIL / compared) for each in leads]
         joint_gain = widest(report.gain.estimate, gains)
         shown = value._replace(mean=report.value.estimate)
-        acts = choices.table @ np.random.default_rng(0).random(choices.table.shape[1])
-        cells, unseen = critics.actions.rows, critics.unseen
-        return cls(shown, acts[choices.index], cells, unseen, surprises, report.trusted, joint_gain)
+        acts = target.table @ np.random.default_rng(0).random(target.table.shape[1])
+        cells, unseen = critics.actions.rows, critics.extra_errors
+        return cls(shown, acts[target.index], cells, unseen, extremes, report.trusted, joint_gain)
 
 
-def leader_of(entrants: Mapping[str, Entrant]) -> str:
+def leader_of(compared: Mapping[str, Compared]) -> str:
     """The highest estimate among those that are trusted, if any is."""
-    return max(entrants, key=lambda name: (entrants[name].trusted, entrants[name].value.mean))
+    return max(compared, key=lambda name: (compared[name].trusted, compared[name].value.mean))
 
 
 def differences_of(
-    entrants: Mapping[str, Entrant], units: np.ndarray, rounding: float
+    compared: Mapping[str, Compared], units: np.ndarray, rounding: float
 ) -> list[Difference]:
     """For each two, in the order given. Up to `rounding`, a difference is none."""
-    pairs, found = list(itertools.combinations(entrants.items(), 2)), []
+    pairs, found = list(itertools.combinations(compared.items(), 2)), []
     for (first, one), (second, other) in pairs:
         paired = one.value.minus(other.value)
         if one.unseen.shape == other.unseen.shape and np.array_equal(one.cells, other.cells):
-            paired = paired._replace(
-                unseen_variance=float(np.sum((one.unseen - other.unseen) ** 2))
-            )
-        both = *one.surprises, *other.surprises
+            paired = paired._replace(extra_variance=float(np.sum((one.unseen - other.unseen) ** 2)))
+        both = *one.extremes, *other.extremes
         alone, joint = (
             paired.interval(units, (min(both), max(both)), TAIL / n) for n in (1, len(pairs))
         )

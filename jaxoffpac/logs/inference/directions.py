@@ -10,10 +10,10 @@ from scipy import sparse
 from jaxoffpac.logs.data.columns import feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Column
-from jaxoffpac.logs.inference.score_tests import across_units, bands, strongest
+from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test
 from jaxoffpac.logs.nuisance.adjustment import by_stage, has_known_weights, named_functions
-from jaxoffpac.logs.nuisance.balancing import Flow, Functions, scaled
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, arrivals
+from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, scaled
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, arrivals
 from jaxoffpac.logs.nuisance.history import is_of_actions, summaries
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
 from jaxoffpac.logs.nuisance.splines import Spline
@@ -29,8 +29,8 @@ Errors = list[np.ndarray]
 
 class Direction(NamedTuple):
     name: str
-    flow: Flow
-    functions: Functions
+    flow: FlowEquation
+    functions: BalancedFunctions
     groups: np.ndarray | None
     """(N,): rows that the functions treat alike, for a quick first look."""
     values: np.ndarray | None = None
@@ -39,13 +39,13 @@ class Direction(NamedTuple):
     """Those that it is tested on, if they are of other critics than the final ones."""
 
 
-class Subject(NamedTuple):
+class Nuisances(NamedTuple):
     """What is checked."""
 
     decisions: Decisions
-    choices: Choices
+    target: TargetPolicy
     critics: Critics
-    markov: "Subject | None" = None
+    markov: "Nuisances | None" = None
     """The same before the critics were shown any history."""
 
     @property
@@ -53,60 +53,62 @@ class Subject(NamedTuple):
         """For a table also the rewards' ranks in each cell, so a few huge ones hide nothing."""
         decisions, critics = self.decisions, self.critics
         if not critics.tabular:
-            return [critics.errors]
+            return [critics.td_errors]
         rewards, seen = decisions.log.rewards, critics.attrition.observed > 0
         ranks = seen * np.searchsorted(np.sort(rewards[:: len(rewards) // RANKS + 1]), rewards)
         cells = critics.actions.rows * np.int64(decisions.num_actions) + decisions.actions
         means = np.bincount(cells, ranks) / np.maximum(np.bincount(cells, seen), 1)
-        return [critics.errors, ranks - seen * means[cells]]
+        return [critics.td_errors, ranks - seen * means[cells]]
 
     @property
-    def flow(self) -> Flow:
+    def flow(self) -> FlowEquation:
         """With the measure on the rows that act as the policy does."""
-        flow = Flow.of(self.decisions, self.critics)
+        flow = FlowEquation.of(self.decisions, self.critics)
         return flow._replace(measure=flow.measure * self.critics.ratios)
 
 
-def _direction(name: str, spline: Spline, flow: Flow, decisions: Decisions) -> Direction:
+def _direction(name: str, spline: Spline, flow: FlowEquation, decisions: Decisions) -> Direction:
     """The functions may differ from step to step."""
 
     def features(places: np.ndarray) -> sparse.csr_array:
         matrix = spline(places)
-        if decisions.horizon and not decisions.short and flow.discounts.any():
+        if decisions.horizon and not decisions.is_short and flow.discounts.any():
             return sparse.csr_array(sparse.hstack([matrix, scaled(matrix, left[places])], "csr"))
         return by_stage(decisions, matrix, places)
 
     left = decisions.steps_left() if flow.discounts.any() else np.empty(0)
-    return Direction(name, flow, Functions(features, features), spline.nearest[: len(decisions)])
+    return Direction(
+        name, flow, BalancedFunctions(features, features), spline.nearest[: len(decisions)]
+    )
 
 
-def past_columns(subject: Subject) -> list[Column]:
-    decisions, _, critics, _ = subject
+def past_columns(nuisances: Nuisances) -> list[Column]:
+    decisions, _, critics, _ = nuisances
     return (
         [] if has_known_weights(decisions) and not critics.markov else summaries(decisions, critics)
     )
 
 
-def along(columns: list[Column], subject: Subject) -> Iterator[Direction]:
-    flow = subject.flow
+def along(columns: list[Column], nuisances: Nuisances) -> Iterator[Direction]:
+    flow = nuisances.flow
     for column in columns:
-        found = _direction(column.name, Spline.of(column), flow, subject.decisions)
+        found = _direction(column.name, Spline.of(column), flow, nuisances.decisions)
         values = column.values[: len(flow.weights)]
         is_number = column.labels is None and not np.isnan(values).any()
         yield found._replace(values=values if is_number else None)
 
 
-def of_the_past(subject: Subject) -> Iterator[Direction]:
-    return along(past_columns(subject), subject)
+def of_the_past(nuisances: Nuisances) -> Iterator[Direction]:
+    return along(past_columns(nuisances), nuisances)
 
 
-def of_habits(subject: Subject) -> Iterator[Direction]:
+def of_lasting_confounders(nuisances: Nuisances) -> Iterator[Direction]:
     """Earlier actions that predict both the logged action and its outcome.
 
     That is the mark of a lasting cause of both, for which the history is only a noisy proxy. So it
     is judged on the critics that did not see the history, however well the later ones fit.
     """
-    decisions, before = subject.decisions, subject.markov
+    decisions, before = nuisances.decisions, nuisances.markov
     if before and decisions.num_actions and decisions.propensities is None:
         flow = _at_each_decision(before)
         for column in filter(is_of_actions, decisions.history):
@@ -115,60 +117,60 @@ def of_habits(subject: Subject) -> Iterator[Direction]:
                 yield found._replace(errors=before.errors)
 
 
-def _sways_actions(direction: Direction, subject: Subject) -> bool:
+def _sways_actions(direction: Direction, nuisances: Nuisances) -> bool:
     """Whether the logged actions depend on it, beyond what their model sees."""
-    log, ratios = subject.decisions.log, subject.critics.ratios
+    log, ratios = nuisances.decisions.log, nuisances.critics.ratios
     rows = np.arange(0, len(log), len(log) // MOST_SCREENED_ROWS + 1)
-    tested = [ratios] if subject.decisions.num_actions else list(log.actions.T)
+    tested = [ratios] if nuisances.decisions.num_actions else list(log.actions.T)
     assert direction.groups is not None
     groups, units = direction.groups[rows], log.units[rows]
-    found = (across_units(each[rows] - each[rows].mean(), groups, units) for each in tested)
-    return strongest(found).chance < SWAYING_LEVEL
+    found = (clustered_group_test(each[rows] - each[rows].mean(), groups, units) for each in tested)
+    return bonferroni(found).p_value < SWAYING_LEVEL
 
 
-def _at_each_decision(subject: Subject) -> Flow:
+def _at_each_decision(nuisances: Nuisances) -> FlowEquation:
     """The equation for a decision's own action, wherever the policy's visits are."""
-    decisions, critics = subject.decisions, subject.critics
+    decisions, critics = nuisances.decisions, nuisances.critics
     reached = np.pad(critics.visits, (0, len(decisions.steps) - len(decisions)))
     if not decisions.num_actions:  # Their visits are of the action too.
         reached = arrivals(decisions, critics.weights * critics.attrition.staying)
-    return subject.flow._replace(
+    return nuisances.flow._replace(
         starts=reached, discounts=np.zeros(len(decisions)), complete=critics.attrition.observed
     )
 
 
-def of_time(subject: Subject) -> Iterator[Direction]:
-    decisions, log = subject.decisions, subject.decisions.log
+def of_time(nuisances: Nuisances) -> Iterator[Direction]:
+    decisions, log = nuisances.decisions, nuisances.decisions.log
     if decisions.propensities is not None:
         return
-    flow = _at_each_decision(subject)
+    flow = _at_each_decision(nuisances)
     for name, order in {"time": log.times, "the order of the rows": log.rows}.items():
         if order is not None and not _is_sorted(log.rewards[np.argsort(order, kind="stable")]):
             # A given start has no date, so it borrows that of any row.
             spread = np.arange(len(decisions.steps)) * 7919 % len(log)
             dates = order[np.where(decisions.owners >= 0, decisions.owners, spread)]
             found = _direction(name, Spline.of(Column(name, 1.0 * dates)), flow, decisions)
-            if _sways_actions(found, subject):
+            if _sways_actions(found, nuisances):
                 yield found
 
 
-def of_the_columns(subject: Subject) -> Iterator[Direction]:
+def of_the_columns(nuisances: Nuisances) -> Iterator[Direction]:
     """Each feature, each two together, all at once, and nearness to a continuous action."""
-    decisions, choices, critics, _ = subject
+    decisions, target, critics, _ = nuisances
     if critics.tabular or has_known_weights(decisions):
         return
     columns = feature_columns(decisions.log.schema, decisions.places)[:MOST_FEATURES]
-    yield from along([each._replace(name=f"'{each.name}'") for each in columns], subject)
-    flow, none = subject.flow, np.zeros(len(decisions.steps))
+    yield from along([each._replace(name=f"'{each.name}'") for each in columns], nuisances)
+    flow, none = nuisances.flow, np.zeros(len(decisions.steps))
     coarse = [(each.name, bands(np.nan_to_num(each.values), 3)) for each in columns[:MOST_CROSSED]]
     for (first, ours), (second, theirs) in itertools.combinations(coarse, 2):
         name = f"'{first}' and '{second}' together"
         yield _direction(name, Spline(3 * ours + theirs, none, 10), flow, decisions)
-    if len(decisions) <= MOST_SCREENED_ROWS and (functions := named_functions(decisions, choices)):
+    if len(decisions) <= MOST_SCREENED_ROWS and (functions := named_functions(decisions, target)):
         name = "the named columns together"
-        yield Direction(name, flow, _for_own_actions(functions, subject), None)
+        yield Direction(name, flow, _for_own_actions(functions, nuisances), None)
     if not decisions.num_actions:
-        taken, chosen = standard_actions(decisions, choices)
+        taken, chosen = standard_actions(decisions, target)
         name = "the actions nearest to the policy's"
         distances = np.linalg.norm(taken - chosen[: len(taken)], axis=1)
         spline = Spline.of(Column(name, distances))
@@ -178,13 +180,13 @@ def of_the_columns(subject: Subject) -> Iterator[Direction]:
         yield logged._replace(functions=logged.functions._replace(acting=nearest.functions.acting))
 
 
-def _for_own_actions(functions: Functions, subject: Subject) -> Functions:
+def _for_own_actions(functions: BalancedFunctions, nuisances: Nuisances) -> BalancedFunctions:
     """Times the policy's probability of the action, for slopes that the other actions lack."""
-    decisions, table, index = subject.decisions, subject.choices.table, subject.choices.index
+    decisions, table, index = nuisances.decisions, nuisances.target.table, nuisances.target.index
     if not decisions.num_actions:
         return functions
     own, usual = table[index[: len(decisions)], decisions.actions], np.sum(table**2, 1)[index]
-    return Functions(
+    return BalancedFunctions(
         lambda rows: scaled(functions.logged(rows), own[rows]),
         lambda places: scaled(functions.acting(places), usual[places]),
     )

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 TAIL = 0.025
-LEAST_IMAGINED = 1 / 3
+LEAST_PRIOR_MASS = 1 / 3
 # A gain this small beside the returns is the solver's rounding.
 NEGLIGIBLE = 1e-9
 
@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
     """(N,)."""
     weights: np.ndarray
     """(N,): how far it moves with each row's reward."""
-    unseen_variance: float = 0.0
+    extra_variance: float = 0.0
     """What no row can show: the variance due to pairs that the log lacks."""
 
     def minus(self, other: "Estimate") -> "Estimate":
@@ -48,17 +48,17 @@ class Estimate(NamedTuple):
             self.mean - other.mean,
             self.influence - other.influence,
             self.weights - other.weights,
-            self.unseen_variance + other.unseen_variance,
+            self.extra_variance + other.extra_variance,
         )
 
     def plus(self, other: "Estimate") -> "Estimate":
         return Estimate(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))  # pyright: ignore
 
     def standard_error(self, units: np.ndarray) -> float:
-        return float(np.sum(np.bincount(units, self.influence) ** 2) + self.unseen_variance) ** 0.5
+        return float(np.sum(np.bincount(units, self.influence) ** 2) + self.extra_variance) ** 0.5
 
     def interval(
-        self, units: np.ndarray, surprises: tuple[float, float], tail: float = TAIL
+        self, units: np.ndarray, extremes: tuple[float, float], tail: float = TAIL
     ) -> Interval:
         """Over independent `units`, (N,), given the worst and the best surprise that a row can be.
 
@@ -71,20 +71,20 @@ class Estimate(NamedTuple):
         # A unit that carries much of the weight has pulled the estimate towards itself.
         influences = np.bincount(units, self.influence) / np.sqrt(1 - np.minimum(shares, 0.5))
         freedom = max(1 / np.sum(shares**2) - 1, 1)
-        pulls = np.outer(_typical_weights(self.weights), surprises)
+        pulls = np.outer(_typical_weights(self.weights), extremes)
 
-        def reach(influences: np.ndarray, imagined: float) -> float:
-            variance = np.sum(influences**2) + self.unseen_variance
-            if variance + imagined**2 == 0:
+        def half_width(influences: np.ndarray, pseudo: float) -> float:
+            variance = np.sum(influences**2) + self.extra_variance
+            if variance + pseudo**2 == 0:
                 return 0.0
             # The more such surprises the rows have shown, the less of one need be imagined.
-            mass = max(imagined**2 / (imagined**2 + variance / 2), LEAST_IMAGINED)
-            spread = np.sqrt(variance + mass * imagined**2)
-            skew = 2 * (np.sum((influences / spread) ** 3) + mass * (imagined / spread) ** 3)
+            mass = max(pseudo**2 / (pseudo**2 + variance / 2), LEAST_PRIOR_MASS)
+            spread = np.sqrt(variance + mass * pseudo**2)
+            skew = 2 * (np.sum((influences / spread) ** 3) + mass * (pseudo / spread) ** 3)
             stretch = special.stdtrit(freedom, 1 - tail) / special.ndtri(1 - tail)
-            return float(mass * imagined + spread * stretch * _upper_quantile(skew, tail))
+            return float(mass * pseudo + spread * stretch * _upper_quantile(skew, tail))
 
-        below, above = reach(-influences, -pulls.min()), reach(influences, pulls.max())
+        below, above = half_width(-influences, -pulls.min()), half_width(influences, pulls.max())
         return Interval(self.mean, self.mean - below, self.mean + above)
 
 

@@ -9,32 +9,34 @@ from scipy import special
 from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.inference.score_tests import across_units, bands, commonest, strongest
+from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test, commonest
 
 MOST_ROWS, MOST_COLUMNS, MOST_LEVELS, BANDS = 20_000, 6, 30, 6
 # That any column is tied to the actions by chance.
-SCREENING_CHANCE = 0.05
+SCREENING_LEVEL = 0.05
 # The model bounds every row's odds, but the very largest fitted ratio is mostly noise.
 NEARLY_ALL = 0.95
 
 
-class Cause(NamedTuple):
+class Confounder(NamedTuple):
     column: str
     odds: float
     """The factor by which knowing it changes an action's odds, given the other columns."""
 
 
-def strongest_cause(log: Log) -> Cause | None:
+def strongest_confounder(log: Log) -> Confounder | None:
     """`None` if no column is tied to the actions beyond chance."""
     rows = np.random.default_rng(0).choice(len(log), min(len(log), MOST_ROWS), replace=False)
     taken = log.actions[rows] if log.actions.ndim == 1 else bands(log.actions[rows, 0], 3)
     tested = commonest(taken)
     levels = {each.name: _levels(each, rows) for each in named_columns(log.schema, log.states)}
     ties = {
-        name: strongest(across_units(1.0 * (taken == a), each, log.units[rows]) for a in tested)
+        name: bonferroni(
+            clustered_group_test(1.0 * (taken == a), each, log.units[rows]) for a in tested
+        )
         for name, each in levels.items()
     }
-    names = [name for name in ties if ties[name].chance * len(ties) < SCREENING_CHANCE]
+    names = [name for name in ties if ties[name].p_value * len(ties) < SCREENING_LEVEL]
     names = sorted(names, key=lambda name: -ties[name].share)[:MOST_COLUMNS]
     if not names:
         return None
@@ -44,7 +46,7 @@ def strongest_cause(log: Log) -> Cause | None:
     for name in names:
         without = _log_odds([blocks[other] for other in names if other != name], classes)
         shift = np.quantile(np.abs(full - without), NEARLY_ALL, axis=0).max()
-        causes.append(Cause(name, float(np.exp(shift))))
+        causes.append(Confounder(name, float(np.exp(shift))))
     return max(causes, key=lambda cause: cause.odds)
 
 

@@ -10,7 +10,7 @@ from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
-from jaxoffpac.logs.inference.score_tests import across_units
+from jaxoffpac.logs.inference.score_tests import clustered_group_test
 
 MOST_GROUPS = 8
 MOST_SEARCHED_ROWS, MOST_SEARCHED_CELLS = 50_000, 2_000_000
@@ -18,7 +18,7 @@ MOST_SEARCHED_ROWS, MOST_SEARCHED_CELLS = 50_000, 2_000_000
 WORTHWHILE = 0.02
 MOST_PAIRED_COLUMNS, PAIRED_ROWS = 16, 2_000
 # A split by the gain sees the outcomes that it is then valued on, so it must be beyond doubt.
-SPLIT_CHANCE = 0.005
+SPLIT_LEVEL = 0.005
 # The least rows in a group, and their least share.
 LEAST_BY_ACTION, LEAST_BY_GAIN = (5, 0.005), (50, 0.05)
 
@@ -83,15 +83,17 @@ class Search:
 
     def by_gain(self, parts: list[Part], gains: np.ndarray) -> list[Part]:
         """`parts`, divided wherever the searched rows' `gains` clearly differ within one."""
-        log_level = np.log(SPLIT_CHANCE / len(parts) / (len(self.levels) or 1))
+        log_level = np.log(SPLIT_LEVEL / len(parts) / (len(self.levels) or 1))
 
         def split(part: Part) -> Split | None:
             rows, own = self.sample[part.searched], gains[part.searched]
             best = self._best(part.searched, gains[:, None], LEAST_BY_GAIN)
             if not best or best.explained <= 1e-9 * len(gains) * np.mean(gains**2):
                 return None
-            chance = across_units(own, best.sides[0].holds(rows) * 1, self.log.units[rows]).chance
-            return best if np.log(chance + 1e-300) + best.log_tries < log_level else None
+            p_value = clustered_group_test(
+                own, best.sides[0].holds(rows) * 1, self.log.units[rows]
+            ).p_value
+            return best if np.log(p_value + 1e-300) + best.log_tries < log_level else None
 
         return self._grown(parts, split)
 

@@ -12,51 +12,51 @@ FEWEST_ROWS = 5
 MOST_ACTIONS = 3
 
 
-class Dependence(NamedTuple):
-    chance: float
+class ScoreTest(NamedTuple):
+    p_value: float
     """Of so large a difference, were there none."""
     share: float
     """Of the residuals' variance that the groups explain, beyond what chance would."""
 
 
-def dependence(residuals: np.ndarray, groups: np.ndarray) -> Dependence:
+def group_test(residuals: np.ndarray, groups: np.ndarray) -> ScoreTest:
     """A chi-squared test that unequal variances and rare outcomes can only make more cautious."""
     residuals = residuals - residuals.mean()
     sizes, sums, squares = (np.bincount(groups, each) for each in (None, residuals, residuals**2))
     kept, total = sizes >= FEWEST_ROWS, squares.sum()
     if kept.sum() < 2 or total == 0:
-        return Dependence(1.0, 0.0)
+        return ScoreTest(1.0, 0.0)
     sizes, sums, squares = sizes[kept], sums[kept], squares[kept]
     statistic = np.sum(sums**2 / np.maximum(squares, sizes * total / len(groups)))
     freedom = len(sizes) - kept.all()
     share = np.sum((sums**2 - squares) / (sizes - 1)) / total
-    return Dependence(float(special.chdtrc(freedom, statistic)), max(float(share), 0.0))
+    return ScoreTest(float(special.chdtrc(freedom, statistic)), max(float(share), 0.0))
 
 
-def trend(residuals: np.ndarray, values: np.ndarray) -> Dependence:
-    """A score test of a linear term, as cautious as `dependence`."""
+def trend_test(residuals: np.ndarray, values: np.ndarray) -> ScoreTest:
+    """A score test of a linear term, as cautious as `group_test`."""
     residuals, values = residuals - residuals.mean(), values - values.mean(dtype=float)
     terms, total = residuals * values, (residuals @ residuals) * (values @ values)
     if total == 0:
-        return Dependence(1.0, 0.0)
+        return ScoreTest(1.0, 0.0)
     statistic = terms.sum() ** 2 / max(terms @ terms, total / len(terms))
-    return Dependence(float(special.chdtrc(1, statistic)), float(terms.sum() ** 2 / total))
+    return ScoreTest(float(special.chdtrc(1, statistic)), float(terms.sum() ** 2 / total))
 
 
-def across_units(residuals: np.ndarray, groups: np.ndarray, units: np.ndarray) -> Dependence:
-    """`dependence`, where a unit's rows in one group are a single piece of evidence."""
+def clustered_group_test(residuals: np.ndarray, groups: np.ndarray, units: np.ndarray) -> ScoreTest:
+    """`group_test`, where a unit's rows in one group are a single piece of evidence."""
     cells = crossed(units, groups)
     cell_groups = np.zeros(cells.max() + 1, int)
     cell_groups[cells] = groups
-    chance = dependence(np.bincount(cells, residuals), cell_groups).chance
-    return dependence(residuals, groups)._replace(chance=chance)
+    p_value = group_test(np.bincount(cells, residuals), cell_groups).p_value
+    return group_test(residuals, groups)._replace(p_value=p_value)
 
 
-def strongest(found: Iterable[Dependence]) -> Dependence:
+def bonferroni(found: Iterable[ScoreTest]) -> ScoreTest:
     """The clearest of several tests, with its chance raised for their number."""
-    found = list(found) or [Dependence(1.0, 0.0)]
-    best = min(found, key=lambda each: (each.chance, -each.share))
-    return best._replace(chance=min(best.chance * len(found), 1.0))
+    found = list(found) or [ScoreTest(1.0, 0.0)]
+    best = min(found, key=lambda each: (each.p_value, -each.share))
+    return best._replace(p_value=min(best.p_value * len(found), 1.0))
 
 
 def bands(values: np.ndarray, count: int) -> np.ndarray:

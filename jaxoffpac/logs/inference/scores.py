@@ -21,10 +21,10 @@ def policy_value(decisions: Decisions, critics: Critics) -> Estimate:
 
 def correction(critics: Critics) -> Estimate:
     """The sum of weight * delta."""
-    mean, sizes = float(critics.weights @ critics.errors), np.abs(critics.weights)
-    influence = critics.weights * critics.noise - mean * sizes / (sizes.sum() or 1)
+    mean, sizes = float(critics.weights @ critics.td_errors), np.abs(critics.weights)
+    influence = critics.weights * critics.residuals - mean * sizes / (sizes.sum() or 1)
     weights = critics.kept * critics.weights * critics.attrition.observed
-    return Estimate(mean, influence, weights, critics.unseen_variance)
+    return Estimate(mean, influence, weights, critics.extra_variance)
 
 
 def has_returns(log: Log) -> bool:
@@ -32,7 +32,7 @@ def has_returns(log: Log) -> bool:
     return log.fixed_starts is None and log.num_episodes > 1
 
 
-def extreme_surprises(whole: Log, log: Log, errors: np.ndarray) -> tuple[float, float]:
+def extreme_errors(whole: Log, log: Log, errors: np.ndarray) -> tuple[float, float]:
     """The worst and the best surprise of one row of `log`, by all that the `whole` log shows."""
     least, most = whole.rewards.min(), whole.rewards.max()
     below = min(errors.min(), 0) + least - log.rewards.min()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import inputs_of
-from jaxoffpac.logs.inference.observed_confounders import strongest_cause
-from jaxoffpac.logs.inference.sharp_bounds import FEWEST_ROWS, Exposed, odds_to_overturn
-from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.data.design import design_matrix
+from jaxoffpac.logs.inference.observed_confounders import strongest_confounder
+from jaxoffpac.logs.inference.sharp_bounds import FEWEST_ROWS, WeightedOutcomes, odds_to_overturn
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
 
@@ -61,20 +61,20 @@ UNTESTED = Sensitivity(None, "There is no estimate of the gain to overturn.")
 
 
 def sensitivity_of(
-    decisions: Decisions, choices: Choices, critics: Critics, gain: float
+    decisions: Decisions, target: TargetPolicy, critics: Critics, gain: float
 ) -> Sensitivity:
     recorded = decisions.propensities is not None
     if decisions.horizon != 1:
         unknown = "How strong a hidden cause would have to be is worked out for one-step logs only."
         return Sensitivity(None, RECORDED if recorded else unknown, recorded_propensities=recorded)
-    cause = strongest_cause(decisions.log)
+    cause = strongest_confounder(decisions.log)
     column, known = cause or (None, None)
     if gain <= 0:
         words = (
             "The gain's estimate is not above 0, so there is none for a hidden cause to overturn."
         )
         return Sensitivity(1.0, words, column, known, recorded)
-    odds = odds_to_overturn(gain, _exposed(decisions, choices, critics))
+    odds = odds_to_overturn(gain, _exposed(decisions, target, critics))
     found = Sensitivity(odds, "", column, known, recorded)
     return found._replace(in_words=_in_words(found))
 
@@ -109,17 +109,22 @@ def _factor(odds: float) -> str:
     return f"{odds:,.{2 if odds < 2 else 1 if odds < 20 else 0}f}"
 
 
-def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Exposed:
+def _exposed(decisions: Decisions, target: TargetPolicy, critics: Critics) -> WeightedOutcomes:
     size, known = len(decisions), critics.actions
-    actions, chances = np.zeros(size, int), np.zeros(size)  # No continuous action has a chance.
+    actions, propensities = (
+        np.zeros(size, int),
+        np.zeros(size),
+    )  # No continuous action has a chance.
     if decisions.num_actions:
-        actions, chances = decisions.actions, decisions.propensities
-        chances = known.behaviour[known.rows, actions] if chances is None else chances
+        actions, propensities = decisions.actions, decisions.propensities
+        propensities = (
+            known.behaviour[known.rows, actions] if propensities is None else propensities
+        )
     weights = np.maximum(critics.visits * critics.ratios, 0) * critics.attrition.observed
-    weights = weights / (weights.sum() or 1) * (1 - chances)
+    weights = weights / (weights.sum() or 1) * (1 - propensities)
     rows, total = np.flatnonzero(weights > 0), weights[weights > 0].sum()
     rows = np.random.default_rng(0).choice(rows, min(len(rows), MOST_ROWS), replace=False)
-    residuals = critics.noise / np.maximum(critics.attrition.observed, 1)
+    residuals = critics.residuals / np.maximum(critics.attrition.observed, 1)
     sizes = np.abs(residuals)
     usual = float(np.average(sizes[rows], weights=weights[rows])) if len(rows) else 0.0
     outcomes, cells, spreads = decisions.log.rewards[rows], None, np.zeros(len(rows))
@@ -134,11 +139,11 @@ def _exposed(decisions: Decisions, choices: Choices, critics: Critics) -> Expose
         )
     elif usual:
         # The rows are in random order. Those past the first are only predicted.
-        fitted, inputs = rows[:MOST_MODELLED_ROWS], inputs_of(decisions, choices).table[rows]
+        fitted, inputs = rows[:MOST_MODELLED_ROWS], design_matrix(decisions, target).table[rows]
         sample = Sample(inputs, actions[fitted], sizes[fitted], decisions.num_actions or 1)
         found = cross_fit([Linear(), Trees(MOST_ROUNDS)], sample, decisions.folds[rows])
         spreads = found.predictions[np.arange(len(rows)), actions[rows]]
-    return Exposed(
+    return WeightedOutcomes(
         outcomes,
         weights[rows] * total / (weights[rows].sum() or 1),
         means,

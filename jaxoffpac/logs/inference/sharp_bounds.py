@@ -24,7 +24,7 @@ FEWEST_ROWS, FEWEST_IN_TAIL = 20, 10
 SATURATED, HALVINGS = 1e10, 50
 
 
-class Exposed(NamedTuple):
+class WeightedOutcomes(NamedTuple):
     """The rows on which the policy's value rests."""
 
     outcomes: np.ndarray
@@ -76,7 +76,7 @@ class Quantiles(NamedTuple):
         return float(losses.sum()), bool(losses @ (FEWEST_IN_TAIL / rows) <= losses.sum())
 
 
-def quantile_models(rows: Exposed) -> Iterator[Quantiles]:
+def quantile_models(rows: WeightedOutcomes) -> Iterator[Quantiles]:
     """Of standardised residuals and of outcomes, from all rows together down to small cells."""
     standard = rows.residuals / rows.spreads, rows.weights * rows.spreads
     yield Quantiles.of(*standard, np.zeros(len(rows.actions), int))
@@ -96,7 +96,7 @@ def most_bias(models: Sequence[Quantiles], odds: float) -> float:
     return (1 - 1 / odds) * min([pooled, *(loss for loss, is_shown in finer if is_shown)])
 
 
-def odds_to_overturn(gain: float, rows: Exposed) -> float | None:
+def odds_to_overturn(gain: float, rows: WeightedOutcomes) -> float | None:
     """The least L at which the bias could be the whole of a positive `gain`, if there is one."""
     models = list(quantile_models(rows)) if len(rows.outcomes) else []
     low, high = 1.0, SATURATED

@@ -9,12 +9,12 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, Habits, habits_of
+from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, ActionSummary, action_summary
 from jaxoffpac.logs.inference.changes import Change, largest_changes
 from jaxoffpac.logs.inference.intervals import Estimate, Interval
 from jaxoffpac.logs.inference.regression_tree import Part, Search
 from jaxoffpac.logs.inference.scores import has_returns
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, effective_rows
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, effective_size
 from jaxoffpac.logs.policies.wording import INDENT, stage_title
 
 # A group's gain needs so many rows' worth of evidence about what the policy does there.
@@ -51,42 +51,45 @@ class Explanation(NamedTuple):
 
 def explain(
     decisions: Decisions,
-    choices: Choices,
+    target: TargetPolicy,
     critics: Critics | None = None,
-    surprises: tuple[float, float] = (0, 0),
+    extremes: tuple[float, float] = (0, 0),
 ) -> Explanation:
     """Groups that the policy treats alike, divided further where their gain clearly differs."""
     log, row_gains = decisions.log, _row_gains(decisions, critics) if critics else None
-    stages = [_of_stage(log, n, choices, row_gains) for n in range(len(log.schema.stages) or 1)]
+    stages = [_of_stage(log, n, target, row_gains) for n in range(len(log.schema.stages) or 1)]
     words = "\n".join(text for text, _, _ in stages)
     groups = [group for _, own, _ in stages for group in own]
     parts = [part for _, _, own in stages for part in own]
     if critics:
-        gains = _gains(decisions, choices, critics, parts, surprises)
+        gains = _gains(decisions, target, critics, parts, extremes)
         groups = [
             g._replace(gain=a, contribution=b) for g, (a, b) in zip(groups, gains, strict=True)
         ]
     named = [group.where for group in groups], _numbered(parts)
     visits = critics.visits if critics else np.ones(len(log))
-    changes = largest_changes(log, choices, visits, named)
+    changes = largest_changes(log, target, visits, named)
     return Explanation(words, groups, changes, parts)
 
 
 def _of_stage(
-    whole: Log, number: int, choices: Choices, row_gains: np.ndarray | None
+    whole: Log, number: int, target: TargetPolicy, row_gains: np.ndarray | None
 ) -> tuple[str, list[Group], list[Part]]:
     """The words, the groups and their rows of the `whole` log. One without stages is one stage."""
     log, rows = whole.at_stage(number), whole.rows_by_stage()[number]
-    habits, search = habits_of(log, Choices(choices.table, choices.index[rows])), Search.of(log)
-    targets, sentence = habits.targets(search.sample), habits.in_one_sentence()
+    actions_taken, search = (
+        action_summary(log, TargetPolicy(target.table, target.index[rows])),
+        Search.of(log),
+    )
+    targets, sentence = actions_taken.targets(search.sample), actions_taken.in_one_sentence()
     parts = search.by_action(targets * (sentence is None))
-    words = sentence or _in_words(habits, parts, targets)
+    words = sentence or _in_words(actions_taken, parts, targets)
     if row_gains is not None:
         parts = search.by_gain(parts, row_gains[rows][search.sample])
     groups = []
     for part in parts:
-        size, (policy, logged) = len(part.rows), habits.summaries(part.rows)
-        both, where = (habits.words(policy), habits.logged_words(logged)), part.name
+        size, (policy, logged) = len(part.rows), actions_taken.summaries(part.rows)
+        both, where = (actions_taken.words(policy), actions_taken.logged_words(logged)), part.name
         if whole.schema.stages:
             where = f"{whole.schema.stages[number].action} is decided" + f"; {where}" * bool(
                 part.conditions
@@ -105,36 +108,42 @@ def decision_weights(decisions: Decisions) -> np.ndarray:
     return log.masses
 
 
-def _in_words(habits: Habits, parts: list[Part], targets: np.ndarray) -> str:
+def _in_words(actions_taken: ActionSummary, parts: list[Part], targets: np.ndarray) -> str:
     left = sum(len(part.searched) * targets[part.searched].var(0).sum() for part in parts)
     explained = 1 - left / (len(targets) * targets.var(0).sum() or 1) if len(parts) > 1 else 0
     if explained < ROUGH:
-        overall = habits.words(habits.summaries(np.concatenate([part.rows for part in parts]))[0])
+        overall = actions_taken.words(
+            actions_taken.summaries(np.concatenate([part.rows for part in parts]))[0]
+        )
         return f"No short rule on the named columns describes the policy. Overall, {overall}."
     largest = sorted(parts, key=lambda part: -len(part.rows))
-    lines = [f"Where {p.name}: {habits.words(habits.summaries(p.rows)[0])}" for p in largest]
+    lines = [
+        f"Where {p.name}: {actions_taken.words(actions_taken.summaries(p.rows)[0])}"
+        for p in largest
+    ]
     return "\n".join(["Roughly:"] * int(explained < EXACT) + lines)
 
 
 def _advantages(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): Qbar(s) - Q(s, a)."""
-    return critics.values[: len(decisions)] - critics.taken
+    return critics.values[: len(decisions)] - critics.q_logged
 
 
 def _row_gains(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): each row's own doubly robust gain, as far as its own step can correct it."""
     ratios = critics.ratios
     return (
-        _advantages(decisions, critics) + (ratios * bool(decisions.num_actions) - 1) * critics.noise
+        _advantages(decisions, critics)
+        + (ratios * bool(decisions.num_actions) - 1) * critics.residuals
     )
 
 
 def _gains(
     decisions: Decisions,
-    choices: Choices,
+    target: TargetPolicy,
     critics: Critics,
     parts: list[Part],
-    surprises: tuple[float, float],
+    extremes: tuple[float, float],
 ) -> Iterator[tuple[Interval | None, float | None]]:
     """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
     log, numbers, counted = decisions.log, _numbered(parts), decision_weights(decisions)
@@ -143,18 +152,18 @@ def _gains(
     masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))
     agrees = np.zeros(len(log), bool)
     if decisions.num_actions:
-        agrees = choices.table[choices.index[: len(log)], decisions.actions] >= NEARLY_ALL
+        agrees = target.table[target.index[: len(log)], decisions.actions] >= NEARLY_ALL
     for number, (weights, unseen) in enumerate(critics.contrasts(masses)):
         if agrees[numbers == number].all():
             yield Interval(0.0, 0.0, 0.0), 0.0 if has_returns(log) else None
             continue
         own = shares * (numbers == number)
-        mean = float(own @ advantages + (weights - own) @ critics.errors)
-        influence = own * (advantages - mean) + (weights - own) * critics.noise
+        mean = float(own @ advantages + (weights - own) @ critics.td_errors)
+        influence = own * (advantages - mean) + (weights - own) * critics.residuals
         estimate = Estimate(mean, influence, weights - own, float(unseen @ unseen))
-        is_shown = effective_rows(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
+        is_shown = effective_size(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
         yield (
-            estimate.interval(log.units, surprises) if is_shown else None,
+            estimate.interval(log.units, extremes) if is_shown else None,
             mean * float(totals[number]) if has_returns(log) else None,
         )
 

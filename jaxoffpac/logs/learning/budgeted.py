@@ -15,8 +15,8 @@ from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.views import View
-from jaxoffpac.logs.nuisance.critics import Choices
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.policies.policy import Policy, TablePolicy
 from jaxoffpac.models.observed_policy import ObservedPolicy
@@ -28,16 +28,16 @@ Spender = Callable[[Budget], Policy]
 
 
 def learn_within_budget(
-    whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, budget: Budget
+    whole: Log, decisions: Decisions, wanted: LearnerChoice, settings: Training, budget: Budget
 ) -> Learned:
     """The prices are set on the states of the `whole` log, whose outcomes they do not see."""
     networks = bool(whole.schema.features)
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
-    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
-    learner, view = choose_learner(wanted, decisions, choices, settings.critic_steps), View.of(log)
-    critics = learner.critics(decisions, choices)
-    scores = Scores.of(decisions, choices, critics, settings)
+    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
+    learner, view = choose_learner(wanted, decisions, target, settings.critic_steps), View.of(log)
+    critics = learner.critics(decisions, target)
+    scores = Scores.of(decisions, target, critics, settings)
     pools = not critics.tabular and log.allowed is None and len(log.schema.states.columns) > 1
     if networks or pools:
         inputs = view.inputs(log.states)
@@ -85,13 +85,13 @@ def _table_spender(whole: Log, logits: np.ndarray) -> Spender:
 
 def _table_fit(
     log: Log, scores: Scores, settings: Training, budget: Budget, kind: str
-) -> policy_classes.Fit:
+) -> policy_classes.PolicyFit:
     states, worth = log.states.discrete(), np.zeros(len(log))
     for fold in np.unique(scores.folds):
         held, logits = scores.folds == fold, _table_logits(log, scores, settings, kind, fold)
         probs = budget.probs(logits[:-1], _sizes(log))
         worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
-    return policy_classes.Fit(kind, scores.shares * worth)
+    return policy_classes.PolicyFit(kind, scores.shares * worth)
 
 
 def _sizes(log: Log) -> np.ndarray:

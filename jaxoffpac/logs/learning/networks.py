@@ -9,9 +9,9 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.log import Log, States
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.views import View
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.models.networks import MLP, one_hot
 from jaxoffpac.problems.experience import Experience
@@ -23,7 +23,7 @@ DEFAULTS = {"steps": 3_000, "actor_step": 0.002, "critic_step": 0.005}
 
 
 def learn_network(
-    whole: Log, decisions: Decisions, wanted: Wanted, settings: Training, progress: bool
+    whole: Log, decisions: Decisions, wanted: LearnerChoice, settings: Training, progress: bool
 ) -> Learned:
     """A policy for the actions of `whole`, from its training part `decisions`."""
     log, (rewards, weights) = decisions.log, _completed(decisions, wanted, settings)
@@ -74,18 +74,18 @@ def learn_network(
 
 
 def _completed(
-    decisions: Decisions, wanted: Wanted, settings: Training
+    decisions: Decisions, wanted: LearnerChoice, settings: Training
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's reward, imputed if it is missing, and its weight, which makes up for leavers."""
     log = decisions.log
     if log.missing is None and log.censored is None:
         return log.rewards, log.masses
     if decisions.num_actions:
-        choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+        target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
     else:
-        choices = Choices(log.actions, decisions.owners)
-    learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
-    attrition = learner.critics(decisions, choices).attrition
+        target = TargetPolicy(log.actions, decisions.owners)
+    learner = choose_learner(wanted, decisions, target, settings.critic_steps)
+    attrition = learner.critics(decisions, target).attrition
     return attrition.imputed, log.masses * attrition.staying
 
 

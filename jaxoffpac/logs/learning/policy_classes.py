@@ -31,7 +31,7 @@ MARGIN, CONSTANT_MARGIN = 1.0, 1.7
 SETTINGS = "min_count", "caution", "kl_penalty", "estimator", "hidden", "steps", "actor_step"
 
 
-class Fit(NamedTuple):
+class PolicyFit(NamedTuple):
     kind: str
     worth: np.ndarray
     """(N,): each row's score under the policy that was fitted without its fold."""
@@ -39,11 +39,13 @@ class Fit(NamedTuple):
     """Fitted to all the rows. A table is left to `learn_table`."""
 
 
-def simplest_best(fits: Sequence[Fit], units: np.ndarray, strictness: float = 1.0) -> Fit:
+def simplest_best(
+    fits: Sequence[PolicyFit], units: np.ndarray, strictness: float = 1.0
+) -> PolicyFit:
     """The first that the best is not clearly ahead of."""
     best = max(fits, key=lambda fit: fit.worth.sum())
 
-    def is_close(fit: Fit) -> bool:
+    def is_close(fit: PolicyFit) -> bool:
         lead, margin = best.worth - fit.worth, CONSTANT_MARGIN if fit.kind == "constant" else MARGIN
         error = np.linalg.norm(np.bincount(units, lead - lead.mean()))
         return lead.sum() <= strictness * margin * error
@@ -59,7 +61,7 @@ def greedy_table(log: Log, values: np.ndarray, counts: np.ndarray, min_count: in
     return probs * ~free + best * (probs * free).sum(1, keepdims=True)
 
 
-def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> Fit:
+def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> PolicyFit:
     """A choice for each state, or if `pooled` one ranking of the actions for them all."""
     states, worth = log.states.discrete(), np.zeros(len(log))
     size, groups = log.schema.shape[0], states * (not pooled)
@@ -68,7 +70,7 @@ def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> Fit
         values = scores.means(groups, 1 if pooled else size, fold)
         probs = greedy_table(log, values, log.counts(), settings.min_count)
         worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
-    return Fit("constant" if pooled else "table", scores.shares * worth)
+    return PolicyFit("constant" if pooled else "table", scores.shares * worth)
 
 
 def network_fits(
@@ -78,7 +80,7 @@ def network_fits(
     settings: Training,
     constant_only: bool,
     budget: Budget | None = None,
-) -> Iterator[Fit]:
+) -> Iterator[PolicyFit]:
     """The constant policy, linear ones and networks. The settings must be complete.
 
     They are judged within any `budget`, and returned without its prices.
@@ -96,7 +98,7 @@ def network_fits(
     sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
     size, head = len(inputs), Categorical(gains.shape[1])
 
-    def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> Fit:
+    def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> PolicyFit:
         """From the parameters without each fold, and last those from all rows."""
         runs = [r | {"bias": r["bias"] + o / entropy} for r, o in zip(runs, overall, strict=True)]
         runs = [each | {n: sharpening * each[n] for n in ("kernel", "bias")} for each in runs]
@@ -110,7 +112,7 @@ def network_fits(
             worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
         if not np.isfinite(worth).all():
             raise InputError("Training diverged. Lower --actor-step.")
-        return Fit(kind, scores.shares * worth, policy.replace(initial=runs[-1]))
+        return PolicyFit(kind, scores.shares * worth, policy.replace(initial=runs[-1]))
 
     linear = ObservedPolicy.build(MLP(()), head, scaling)
     blank = jax.device_get(linear.initial)

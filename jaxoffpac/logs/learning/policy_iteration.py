@@ -12,9 +12,9 @@ from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.tables import learn_table
 from jaxoffpac.logs.learning.views import View
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, Learner
+from jaxoffpac.logs.nuisance.critics import Critics, Learner, TargetPolicy
 from jaxoffpac.logs.nuisance.model_critics import rare_actions
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.network_policy import mlp_outputs
 from jaxoffpac.logs.policies.portable.arithmetic import softmax
 
@@ -30,7 +30,7 @@ BEHAVIOUR_SHARES = 0.4, 0.2, 0.1, 0.05
 def learn_from_scores(
     whole: Log,
     decisions: Decisions,
-    wanted: Wanted,
+    wanted: LearnerChoice,
     settings: Training,
     progress: bool,
 ) -> Learned:
@@ -38,12 +38,12 @@ def learn_from_scores(
     networks = bool(whole.schema.features)
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
-    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
-    learner, view = choose_learner(wanted, decisions, choices, settings.critic_steps), View.of(log)
+    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
+    learner, view = choose_learner(wanted, decisions, target, settings.critic_steps), View.of(log)
 
-    def improved(choices: Choices) -> tuple[policy_classes.Fit, Scores, Critics]:
-        critics = learner.critics(decisions, choices)
-        scores, fits = Scores.of(decisions, choices, critics, settings), []
+    def improved(target: TargetPolicy) -> tuple[policy_classes.PolicyFit, Scores, Critics]:
+        critics = learner.critics(decisions, target)
+        scores, fits = Scores.of(decisions, target, critics, settings), []
         if networks or (not critics.tabular and log.allowed is None and view.codings):
             inputs = view.inputs(log.states)
             alone = not networks and len(log.schema.states.columns) == 1
@@ -55,11 +55,11 @@ def learn_from_scores(
         return policy_classes.simplest_best(fits, log.units), scores, critics
 
     rounds = min(decisions.horizon or FEW_STEPS, FEW_STEPS) - 1 if decisions.gamma else 0
-    own = 1.0 if decisions.short else 1 - BEHAVIOUR_SHARES[-1]
-    if rounds and networks and not decisions.short:
+    own = 1.0 if decisions.is_short else 1 - BEHAVIOUR_SHARES[-1]
+    if rounds and networks and not decisions.is_short:
         # The one further round shows the critics where the fitted policy itself gets stuck.
-        choices, rounds = _planned(decisions, learner), 1
-    fit, scores, critics = improved(choices)
+        target, rounds = _planned(decisions, learner), 1
+    fit, scores, critics = improved(target)
     for _ in range(rounds):
         if network := fit.network:
             inputs = network.scaling(view.inputs(decisions.places))
@@ -71,7 +71,7 @@ def learn_from_scores(
                 log, _values(log, scores, fit), log.counts(), settings.min_count
             )
             index = decisions.places.discrete()
-        fit, scores, critics = improved(Choices(own * table, index))
+        fit, scores, critics = improved(TargetPolicy(own * table, index))
 
     if fit.network:
         return Learned(
@@ -80,8 +80,8 @@ def learn_from_scores(
     # A table's own training sees each pair's worth as the mean reward of a one-step log.
     pairs, values = log.pairs, np.broadcast_to(_values(log, scores, fit), log.schema.shape)
     noise = (
-        critics.errors
-        - (np.bincount(pairs, critics.errors) / np.maximum(np.bincount(pairs), 1))[pairs]
+        critics.td_errors
+        - (np.bincount(pairs, critics.td_errors) / np.maximum(np.bincount(pairs), 1))[pairs]
     )
     rewards = values.ravel()[pairs] + noise * (fit.kind == "table")
     ended = np.ones(len(log), bool)
@@ -90,16 +90,16 @@ def learn_from_scores(
     return learn_table(whole, log, decisions.gamma, settings, progress)._replace(kind=fit.kind)
 
 
-def _planned(decisions: Decisions, learner: Learner) -> Choices:
+def _planned(decisions: Decisions, learner: Learner) -> TargetPolicy:
     """Policy iteration on the critics alone, from the logging policy."""
-    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
+    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
     allowed, greedy = decisions.log.allowed_at(decisions.places), np.eye(decisions.num_actions)
     for share in BEHAVIOUR_SHARES:
-        q, behaviour, _ = learner.critics(decisions, choices).actions
+        q, behaviour, _ = learner.critics(decisions, target).actions
         shown = allowed & ~rare_actions(behaviour, decisions.actions)
         shown |= allowed & ~shown.any(1, keepdims=True)
-        choices = Choices((1 - share) * greedy, np.where(shown, q, -np.inf).argmax(1))
-    return choices
+        target = TargetPolicy((1 - share) * greedy, np.where(shown, q, -np.inf).argmax(1))
+    return target
 
 
 def thinned(decisions: Decisions, seed: int) -> Decisions:
@@ -115,7 +115,7 @@ def for_ascent(settings: Training, rows: int) -> Training:
     return settings.completed(kl_penalty=0.0, steps=steps, actor_step=ACTOR_STEP)
 
 
-def _values(log: Log, scores: Scores, fit: policy_classes.Fit) -> np.ndarray:
+def _values(log: Log, scores: Scores, fit: policy_classes.PolicyFit) -> np.ndarray:
     """(S, A), or (1, A) for a constant policy."""
     if fit.kind == "constant":
         return scores.means(np.zeros(len(log), int), 1)

@@ -15,8 +15,8 @@ from jaxoffpac.logs.learning.policy_iteration import thinned
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.tree_search import Search
-from jaxoffpac.logs.nuisance.critics import Choices
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.targets import acting
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 
@@ -26,14 +26,14 @@ FEW_ACTIONS = 5
 
 
 def learn_rules(
-    decisions: Decisions, wanted: Wanted, settings: Training, full: Learned | None
+    decisions: Decisions, wanted: LearnerChoice, settings: Training, full: Learned | None
 ) -> Learned:
     """Over several steps, the scores are the advantages of a `full` policy that it simplifies."""
     decisions = thinned(decisions, settings.seed) if decisions.log.schema.features else decisions
-    choices = Choices.everywhere(decisions, np.zeros(decisions.num_actions))
-    choices = acting(full.policy, decisions).choices if full else choices
-    learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
-    scores = Scores.of(decisions, choices, learner.critics(decisions, choices), settings)
+    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
+    target = acting(full.policy, decisions).target if full else target
+    learner = choose_learner(wanted, decisions, target, settings.critic_steps)
+    scores = Scores.of(decisions, target, learner.critics(decisions, target), settings)
     policy, kind, used, warnings, _ = learned = rules_for(decisions.log, scores, settings)
     if full is None:
         return learned

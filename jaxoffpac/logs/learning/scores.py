@@ -7,12 +7,12 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.learning.settings import Training
-from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.model_critics import rare_actions
 
 LARGEST_SHARE = 5.0
 # A rare action's weight is capped as if it had this share of its overall frequency.
-SMALLEST_CHANCE = 0.1
+LEAST_PROPENSITY = 0.1
 
 
 class Scores(NamedTuple):
@@ -32,7 +32,7 @@ class Scores(NamedTuple):
     def of(
         cls,
         decisions: Decisions,
-        choices: Choices,
+        target: TargetPolicy,
         critics: Critics,
         settings: Training,
         rows: np.ndarray | slice = slice(None),
@@ -43,15 +43,18 @@ class Scores(NamedTuple):
         """
         log, actions = decisions.log, decisions.actions[rows]
         q, behaviour = (each[critics.actions.rows[rows]] for each in critics.actions[:2])
-        counts, spread = np.bincount(actions, minlength=q.shape[1]), critics.errors[rows].std()
-        chances, taken = logged_chances(decisions, critics)[rows], (np.arange(len(q)), actions)
+        counts, spread = np.bincount(actions, minlength=q.shape[1]), critics.td_errors[rows].std()
+        propensities, taken = (
+            clipped_propensities(decisions, critics)[rows],
+            (np.arange(len(q)), actions),
+        )
         gains = q.copy()
         if settings.estimator == "DR":
-            gains[taken] += critics.errors[rows] / chances
+            gains[taken] += critics.td_errors[rows] / propensities
         elif settings.estimator == "III":
-            returns = _weighted_returns(decisions, choices, critics)[rows]
+            returns = _weighted_returns(decisions, target, critics)[rows]
             gains = np.full(q.shape, returns.mean())
-            gains[taken] += (returns - returns.mean()) / chances
+            gains[taken] += (returns - returns.mean()) / propensities
         gains -= settings.caution * spread / np.sqrt(np.maximum(len(q) * behaviour, 1))
         # An action without evidence is worse than any with it.
         allowed = log.allowed_at(log.states)[rows]
@@ -70,7 +73,7 @@ class Scores(NamedTuple):
             decisions.folds[: len(log)][rows],
             np.log(behaviour + 1e-6),
             allowed,
-            critics.noise[rows] / chances,
+            critics.residuals[rows] / propensities,
         )
 
     def leads(self) -> np.ndarray:
@@ -90,20 +93,20 @@ class Scores(NamedTuple):
         return members @ self.gains / np.maximum(members.sum(1), 1e-12)[:, None]
 
 
-def logged_chances(decisions: Decisions, critics: Critics) -> np.ndarray:
+def clipped_propensities(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): mu of each row's action, kept away from 0."""
-    actions, chances = decisions.actions, decisions.propensities
-    if chances is None:
-        chances = critics.actions.behaviour[critics.actions.rows, actions]
-    return np.maximum(chances, SMALLEST_CHANCE * np.bincount(actions)[actions] / len(actions))
+    actions, propensities = decisions.actions, decisions.propensities
+    if propensities is None:
+        propensities = critics.actions.behaviour[critics.actions.rows, actions]
+    return np.maximum(propensities, LEAST_PROPENSITY * np.bincount(actions)[actions] / len(actions))
 
 
-def _weighted_returns(decisions: Decisions, choices: Choices, critics: Critics) -> np.ndarray:
+def _weighted_returns(decisions: Decisions, target: TargetPolicy, critics: Critics) -> np.ndarray:
     """(N,): each row's reward and its episode's later ones, weighted towards the policy."""
-    log, index = decisions.log, choices.index[: len(decisions)]
-    missing, chances = choices.unspent[index], logged_chances(decisions, critics)
+    log, index = decisions.log, target.index[: len(decisions)]
+    missing, propensities = target.behaviour_share[index], clipped_propensities(decisions, critics)
     modelled = critics.actions.behaviour[critics.actions.rows, decisions.actions]
-    ratios = (choices.table[index, decisions.actions] + missing * modelled) / chances
+    ratios = (target.table[index, decisions.actions] + missing * modelled) / propensities
     ratios[1:] *= critics.attrition.staying[:-1]
     returns, steps = critics.attrition.rewards.astype(float), step_numbers(log)
     for step in range(steps.max(), 0, -1):

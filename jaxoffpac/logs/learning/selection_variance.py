@@ -11,12 +11,12 @@ import numpy as np
 from scipy import sparse, special
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.learning.scores import logged_chances
+from jaxoffpac.logs.learning.scores import clipped_propensities
 from jaxoffpac.logs.nuisance.critics import (
-    Choices,
     Critics,
+    EstimatorValues,
     Learner,
-    Three,
+    TargetPolicy,
     Weighting,
     dense_rows,
 )
@@ -30,44 +30,48 @@ PER_TIE, MOST_FOR_TIES = 0.8, 1.6
 
 
 @dataclasses.dataclass(frozen=True)
-class Unstable:
+class SelectionVariance:
     """A learner whose critics of `crossed` count its instability among their unseen errors."""
 
     learner: Learner
-    crossed: Choices
+    crossed: TargetPolicy
     """At each place, the choice of the policy that did not see its fold."""
-    by_fold: Sequence[Choices]
+    by_fold: Sequence[TargetPolicy]
 
-    def critics(self, decisions: Decisions, choices: Choices) -> Critics:
-        critics = self.learner.critics(decisions, choices)
-        if choices is not self.crossed:
+    def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
+        critics = self.learner.critics(decisions, target)
+        if target is not self.crossed:
             return critics
-        swings = np.array([*_swings(decisions, critics, choices, self.by_fold)])
+        deviations = np.array([*_deviations(decisions, critics, target, self.by_fold)])
 
         def widened(unseen: np.ndarray, masses: np.ndarray) -> np.ndarray:
-            by_unit = [np.bincount(decisions.log.units, masses * each) for each in swings]
+            by_unit = [np.bincount(decisions.log.units, masses * each) for each in deviations]
             return np.append(unseen, np.linalg.norm(by_unit))
 
         def contrasts(masses: sparse.csr_array) -> Iterator[Weighting]:
             for found, own in zip(critics.contrasts(masses), dense_rows(masses), strict=True):
-                yield Weighting(found.weights, widened(found.unseen, own))
+                yield Weighting(found.weights, widened(found.extra_errors, own))
 
-        return critics._replace(unseen=widened(critics.unseen, critics.visits), contrasts=contrasts)
+        return critics._replace(
+            extra_errors=widened(critics.extra_errors, critics.visits), contrasts=contrasts
+        )
 
-    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
-        return self.learner.estimators(decisions, choices, critics)
+    def estimators(
+        self, decisions: Decisions, target: TargetPolicy, critics: Critics
+    ) -> EstimatorValues | None:
+        return self.learner.estimators(decisions, target, critics)
 
 
-def _swings(
-    decisions: Decisions, critics: Critics, crossed: Choices, by_fold: Sequence[Choices]
+def _deviations(
+    decisions: Decisions, critics: Critics, crossed: TargetPolicy, by_fold: Sequence[TargetPolicy]
 ) -> Iterator[np.ndarray]:
     """Each is (N,): a way in which the rows' scores could have been other than they are."""
     if not decisions.num_actions:  # Without other actions' scores, the worst is assumed.
-        yield critics.noise
+        yield critics.residuals
         return
     rows = np.arange(len(decisions))
     scores = critics.actions.q[critics.actions.rows]
-    scores[rows, decisions.actions] += critics.noise / logged_chances(decisions, critics)
+    scores[rows, decisions.actions] += critics.residuals / clipped_propensities(decisions, critics)
     earned = np.array([np.sum(each.table[each.index[rows]] * scores, 1) for each in by_fold])
     yield from (earned - earned.mean(0)) * (DISAGREEMENT / len(by_fold)) ** 0.5
 
@@ -81,8 +85,8 @@ def _swings(
             (np.ones(len(own)), (decisions.log.units[own], np.arange(len(own))))
         )
         rivals = np.delete(units @ leads[own], action, 1)
-        clearness = np.abs(rivals.sum(0)) / (np.linalg.norm(rivals, axis=0) + 1e-300)
-        upsets = special.ndtr(np.minimum(TIE - clearness, 0))
-        shares[action] = min(PER_TIE * np.log1p(4 * upsets @ (1 - upsets)), MOST_FOR_TIES)
+        z_scores = np.abs(rivals.sum(0)) / (np.linalg.norm(rivals, axis=0) + 1e-300)
+        p_reversal = special.ndtr(np.minimum(TIE - z_scores, 0))
+        shares[action] = min(PER_TIE * np.log1p(4 * p_reversal @ (1 - p_reversal)), MOST_FOR_TIES)
     ratios = critics.weights / np.where(critics.visits == 0, np.inf, critics.visits)
-    yield np.sqrt(shares[chosen]) * (ratios - 1) * critics.noise
+    yield np.sqrt(shares[chosen]) * (ratios - 1) * critics.residuals

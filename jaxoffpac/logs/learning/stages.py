@@ -8,22 +8,22 @@ from jaxoffpac.logs.learning.rules import rules_for
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.views import View
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
-from jaxoffpac.logs.policies.targets import choices_by_stage
+from jaxoffpac.logs.policies.targets import target_by_stage
 
 
-def learn_stages(decisions: Decisions, wanted: Wanted, settings: Training) -> Learned:
+def learn_stages(decisions: Decisions, wanted: LearnerChoice, settings: Training) -> Learned:
     """Each stage's scores take the later stages' rules to be followed."""
     decisions = thinned(decisions, settings.seed)
     log, learned = decisions.log, dict[int, Learned]()
     rules: dict[int, Policy] = {}
-    choices = choices_by_stage(rules, decisions)
-    learner = choose_learner(wanted, decisions, choices, settings.critic_steps)
+    target = target_by_stage(rules, decisions)
+    learner = choose_learner(wanted, decisions, target, settings.critic_steps)
     for number, rows in reversed([*enumerate(log.rows_by_stage())]):
-        choices = choices_by_stage(rules, decisions)
-        scores = Scores.of(decisions, choices, learner.critics(decisions, choices), settings, rows)
+        target = target_by_stage(rules, decisions)
+        scores = Scores.of(decisions, target, learner.critics(decisions, target), settings, rows)
         learned[number] = _rule(log.at_stage(number), scores, settings)
         rules[number] = learned[number].policy
     stages, names = (

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import has_propensities
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Rows, normalised
+from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog, normalised
 from jaxoffpac.problems.transitions import Transitions
 
 # How many rows' worth of the whole log's variance steadies a state's own.
@@ -34,9 +34,11 @@ class SupportedProblem:
     @classmethod
     def build(cls, log: Log, gamma: float, min_count: int, caution: float) -> Self:
         states, ahead = log.states.discrete(), log.next_states.discrete()
-        chances = log.propensities if has_propensities(log) else None
-        logged = states, log.actions, log.rewards, ahead, log.terminated, chances
-        rows = Rows(log.schema.shape, *logged, log.sampling_weights, log.missing, log.censored)
+        propensities = log.propensities if has_propensities(log) else None
+        logged = states, log.actions, log.rewards, ahead, log.terminated, propensities
+        rows = TabularLog(
+            log.schema.shape, *logged, log.sampling_weights, log.missing, log.censored
+        )
         model = EmpiricalModel(rows, gamma)
         counts = model.counts * (True if log.allowed is None else log.allowed)
         supported = counts >= min_count
@@ -95,7 +97,7 @@ class SupportedProblem:
         return np.where(free, normalised(learned) * free_mass, self.start)
 
 
-def _advantages(rows: Rows, model: EmpiricalModel) -> tuple[np.ndarray, np.ndarray]:
+def _advantages(rows: TabularLog, model: EmpiricalModel) -> tuple[np.ndarray, np.ndarray]:
     """(S, A): each pair's advantage under the logging policy, and its standard error.
 
     As rewards, advantages rank policies as the log's rewards do, with far less noise.

@@ -11,10 +11,10 @@ from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.data.decisions import FOLDS, Decisions
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.diagnostics.findings import Appraisal, Baseline, appraise
-from jaxoffpac.logs.learning.selection_variance import Unstable
+from jaxoffpac.logs.learning.selection_variance import SelectionVariance
 from jaxoffpac.logs.learning.settings import Learned
-from jaxoffpac.logs.nuisance.critics import Choices, Learner
-from jaxoffpac.logs.nuisance.selection import Wanted, choose_learner
+from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.targets import acting
 
@@ -28,7 +28,7 @@ class Design(Protocol):
     @property
     def decisions(self) -> Decisions: ...
 
-    def tested(self, pick: Pick) -> tuple[Choices, Callable[[Learner], Learner]]:
+    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
         """The choices on `decisions`, and how a learner must be adapted to value them."""
         ...
 
@@ -37,8 +37,8 @@ class HeldOut(NamedTuple):
     decisions: Decisions
     learned: Learned
 
-    def tested(self, pick: Pick) -> tuple[Choices, Callable[[Learner], Learner]]:
-        return acting(pick(self.learned), self.decisions).choices, lambda learner: learner
+    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
+        return acting(pick(self.learned), self.decisions).target, lambda learner: learner
 
 
 class CrossFitted(NamedTuple):
@@ -51,30 +51,30 @@ class CrossFitted(NamedTuple):
         log, folds = decisions.log, decisions.folds[: len(decisions)]
         return cls(decisions, [learn(log.subset(folds != fold)) for fold in range(FOLDS)])
 
-    def tested(self, pick: Pick) -> tuple[Choices, Callable[[Learner], Learner]]:
+    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
         decisions = self.decisions
-        by_fold = [acting(pick(each), decisions).choices for each in self.without]
+        by_fold = [acting(pick(each), decisions).target for each in self.without]
         starts = np.cumsum([0, *(len(each.table) for each in by_fold)])
         index = np.choose(decisions.folds, [each.index for each in by_fold])
         index, table = index + starts[decisions.folds], np.vstack([each.table for each in by_fold])
         if decisions.log.schema.features or not decisions.num_actions:
             used, index = np.unique(index, return_inverse=True)
-            choices = Choices(table[used], index)
+            target = TargetPolicy(table[used], index)
         else:
-            choices = _by_state(decisions.places.discrete(), Choices(table, index))
-        return choices, lambda learner: Unstable(learner, choices, by_fold)
+            target = _by_state(decisions.places.discrete(), TargetPolicy(table, index))
+        return target, lambda learner: SelectionVariance(learner, target, by_fold)
 
 
-def _by_state(states: np.ndarray, choices: Choices) -> Choices:
+def _by_state(states: np.ndarray, target: TargetPolicy) -> TargetPolicy:
     """For a table of critics, in which the folds that act nearly alike in a state share a cell."""
-    kinds = np.unique(np.round(2 * choices.table), axis=0, return_inverse=True)[1].ravel()
-    cells = crossed(states, kinds[choices.index])
+    kinds = np.unique(np.round(2 * target.table), axis=0, return_inverse=True)[1].ravel()
+    cells = crossed(states, kinds[target.index])
     _, first, counts = np.unique(
-        crossed(cells, choices.index), return_index=True, return_counts=True
+        crossed(cells, target.index), return_index=True, return_counts=True
     )
-    table = np.zeros((cells.max() + 1, choices.table.shape[1]))
-    np.add.at(table, cells[first], counts[:, None] * choices.table[choices.index[first]])
-    return Choices(table / np.bincount(cells)[:, None], cells, looks_further=True)
+    table = np.zeros((cells.max() + 1, target.table.shape[1]))
+    np.add.at(table, cells[first], counts[:, None] * target.table[target.index[first]])
+    return TargetPolicy(table / np.bincount(cells)[:, None], cells, reads_unnamed=True)
 
 
 @dataclasses.dataclass
@@ -83,13 +83,13 @@ class Trial:
 
     whole: Log
     design: Design
-    wanted: Wanted
+    wanted: LearnerChoice
     steps: int
 
     def appraisal(self, pick: Pick) -> Appraisal:
-        choices, adapted = self.design.tested(pick)
+        target, adapted = self.design.tested(pick)
         learner, decisions = adapted(self._baseline.learner), self.design.decisions
-        return appraise(self.whole, decisions, choices, learner, baseline=self._baseline)
+        return appraise(self.whole, decisions, target, learner, baseline=self._baseline)
 
     @property
     def learner(self) -> Learner:
@@ -100,6 +100,6 @@ class Trial:
 
     @functools.cached_property
     def _baseline(self) -> Baseline:
-        decisions, choices = self.design.decisions, self.design.tested(lambda own: own.policy)[0]
-        learner = choose_learner(self.wanted, decisions, choices, self.steps)
+        decisions, target = self.design.decisions, self.design.tested(lambda own: own.policy)[0]
+        learner = choose_learner(self.wanted, decisions, target, self.steps)
         return Baseline(self.whole, decisions, learner)

@@ -9,9 +9,15 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import Inputs, inputs_of
-from jaxoffpac.logs.nuisance.balancing import Flow, Functions, corrected, indicators, scaled
-from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.data.design import Design, design_matrix
+from jaxoffpac.logs.nuisance.balancing import (
+    BalancedFunctions,
+    FlowEquation,
+    balance,
+    indicators,
+    scaled,
+)
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.drift import strongest_drift
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
@@ -23,33 +29,33 @@ RIDGE = 0.01
 MOST_LEVERAGE = 0.9
 
 
-def adjusted(decisions: Decisions, choices: Choices, critics: Critics) -> Critics:
+def regression_adjusted(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Critics:
     if critics.tabular or has_known_weights(decisions):
         return critics
-    return _following_drift(decisions, choices, _for_columns(decisions, choices, critics))
+    return _following_drift(decisions, target, _for_columns(decisions, target, critics))
 
 
-def _following_drift(decisions: Decisions, choices: Choices, critics: Critics) -> Critics:
+def _following_drift(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Critics:
     """The weights, changed to give the feature that drifts most the visits that were counted."""
-    drift = decisions.num_actions > 1 and strongest_drift(decisions, choices, critics)
+    drift = decisions.num_actions > 1 and strongest_drift(decisions, target, critics)
     if not drift:
         return critics
-    flow, spline = Flow.of(decisions, critics), Spline.of(drift.column)
+    flow, spline = FlowEquation.of(decisions, critics), Spline.of(drift.column)
     flow = flow._replace(
         starts=drift.weights * critics.weights.sum(),
         discounts=np.zeros(len(decisions)),
         measure=flow.measure * critics.ratios,
     )
-    found = corrected(flow, Functions(spline, spline), critics.errors, 1.0)
+    found = balance(flow, BalancedFunctions(spline, spline), critics.td_errors, 1.0)
     return critics._replace(weights=critics.weights + found.weights)
 
 
-def _for_columns(decisions: Decisions, choices: Choices, critics: Critics) -> Critics:
+def _for_columns(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Critics:
     """Q and the weights, corrected with slopes that the actions share."""
-    if not (functions := named_functions(decisions, choices)):
+    if not (functions := named_functions(decisions, target)):
         return critics
-    flow = Flow.of(decisions, critics)
-    found = corrected(flow, functions, critics.errors, RIDGE)
+    flow = FlowEquation.of(decisions, critics)
+    found = balance(flow, functions, critics.td_errors, RIDGE)
     rises, taken = (
         np.concatenate([features(part) @ found.coefficients for part in chunks(np.arange(size))])
         for features, size in (
@@ -57,15 +63,15 @@ def _for_columns(decisions: Decisions, choices: Choices, critics: Critics) -> Cr
             (functions.logged, len(decisions)),
         )
     )
-    leverage, noise = found.size / np.count_nonzero(flow.complete), critics.noise
+    leverage, noise = found.size / np.count_nonzero(flow.complete), critics.residuals
     if leverage < MOST_LEVERAGE:
         noise = (noise - found.explained) / np.sqrt(1 - leverage)
     return critics._replace(
         values=critics.values + rises,
-        taken=critics.taken + taken,
-        expected=critics.expected + rises[decisions.ahead],
-        errors=critics.errors - found.explained,
-        noise=noise,
+        q_logged=critics.q_logged + taken,
+        expected=critics.expected + rises[decisions.next_places],
+        td_errors=critics.td_errors - found.explained,
+        residuals=noise,
         weights=critics.weights + found.weights,
     )
 
@@ -74,32 +80,35 @@ def has_known_weights(decisions: Decisions) -> bool:
     """Whether the weights rest on no model, so that any imbalance is chance."""
     log = decisions.log
     is_whole = log.missing is None and log.censored is None
-    return is_whole and decisions.short and decisions.propensities is not None
+    return is_whole and decisions.is_short and decisions.propensities is not None
 
 
-def named_functions(decisions: Decisions, choices: Choices) -> Functions | None:
+def named_functions(decisions: Decisions, target: TargetPolicy) -> BalancedFunctions | None:
     """The inputs, each label's indicator and the action.
 
     The flow equation balances its own basis, so it needs only the labels that it lacks, if any.
     """
-    inputs = inputs_of(decisions, choices)
-    labels = [each for each in inputs.labels if each.is_capped or not decisions.on_basis]
-    if decisions.on_basis and not labels:
+    inputs = design_matrix(decisions, target)
+    labels = [each for each in inputs.labels if each.is_capped or not decisions.is_marginalised]
+    if decisions.is_marginalised and not labels:
         return None
-    numbers, left = _numbers(inputs)[: 0 if decisions.on_basis else None], decisions.steps_left()
-    logged, chosen = _actions(decisions, choices)
+    numbers, left = (
+        _numbers(inputs)[: 0 if decisions.is_marginalised else None],
+        decisions.steps_left(),
+    )
+    logged, chosen = _actions(decisions, target)
 
     def features(places: np.ndarray, actions: sparse.csr_array) -> sparse.csr_array:
         dense = np.column_stack([np.ones(len(places)), inputs.table[places][:, numbers]])
         parts = [indicators(each.codes[places], each.size) for each in labels]
         states = sparse.csr_array(sparse.hstack([sparse.csr_array(dense), *parts], "csr"))
         # What a label adds at each step adds up over the steps that are left.
-        states = states if decisions.short else scaled(states, left[places])
+        states = states if decisions.is_short else scaled(states, left[places])
         return by_stage(
             decisions, sparse.csr_array(sparse.hstack([states, actions], "csr")), places
         )
 
-    return Functions(
+    return BalancedFunctions(
         lambda rows: features(rows, logged[rows]), lambda places: features(places, chosen[places])
     )
 
@@ -108,7 +117,7 @@ def by_stage(
     decisions: Decisions, matrix: sparse.csr_array, places: np.ndarray
 ) -> sparse.csr_array:
     """With columns of its own for each of a few steps."""
-    if not decisions.short or decisions.horizon is None:
+    if not decisions.is_short or decisions.horizon is None:
         return matrix
     rows, width = matrix.shape  # pyright: ignore
     columns = matrix.indices + (width * decisions.steps[places]).repeat(np.diff(matrix.indptr))
@@ -117,17 +126,19 @@ def by_stage(
     )
 
 
-def _numbers(inputs: Inputs) -> np.ndarray:
+def _numbers(inputs: Design) -> np.ndarray:
     """The inputs that are no label's indicator."""
     labelled = [place for each in inputs.labels for place in each.inputs]
     return np.setdiff1d(np.arange(inputs.table.shape[1]), labelled)
 
 
-def _actions(decisions: Decisions, choices: Choices) -> tuple[sparse.csr_array, sparse.csr_array]:
+def _actions(
+    decisions: Decisions, target: TargetPolicy
+) -> tuple[sparse.csr_array, sparse.csr_array]:
     """The log's actions at the rows, and the policy's at the places."""
     if not decisions.num_actions:
-        taken, chosen = standard_actions(decisions, choices)
+        taken, chosen = standard_actions(decisions, target)
         return sparse.csr_array(taken), sparse.csr_array(chosen)
     logged = indicators(decisions.actions, decisions.num_actions)
-    as_logged = scaled(logged[decisions.owners], choices.unspent[choices.index])
-    return logged, sparse.csr_array(choices.table)[choices.index] + as_logged
+    as_logged = scaled(logged[decisions.owners], target.behaviour_share[target.index])
+    return logged, sparse.csr_array(target.table)[target.index] + as_logged

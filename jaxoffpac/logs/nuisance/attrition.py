@@ -20,7 +20,7 @@ from jaxoffpac.logs.nuisance.propensities import probabilities
 FEWEST_LOSSES = 10
 
 
-class Losses(NamedTuple):
+class AttritionModels(NamedTuple):
     """The models of what a log lacks. They see its own actions, whatever is valued."""
 
     decisions: Decisions
@@ -31,33 +31,33 @@ class Losses(NamedTuple):
 
     def attrition(self) -> Attrition:
         log = self.decisions.log
-        imputed, (observed, staying, chances) = log.rewards.astype(float), np.ones((3, len(log)))
+        imputed, (observed, staying, p_complete) = log.rewards.astype(float), np.ones((3, len(log)))
         rewards = imputed.copy()
         for ended in False, True:
             for rows, lost in self._strata(log.missing, log.terminated == ended):
-                chances[rows] = self._chances(self.inputs[rows], rows, lost)
-                observed[rows] = ~lost / chances[rows]
+                p_complete[rows] = self._p_kept(self.inputs[rows], rows, lost)
+                observed[rows] = ~lost / p_complete[rows]
                 fitted = self._regression(self.inputs[rows], rows, lost, log.rewards[rows])
                 fitted = np.clip(fitted, log.rewards.min(), log.rewards.max())
                 imputed[rows[lost]] = fitted[lost]
                 rewards[rows] = fitted + observed[rows] * (log.rewards[rows] - fitted)
         for rows, lost in self._strata(log.censored, ~log.terminated):
-            stays = self._chances(self._after_reward(rows, imputed), rows, lost)
+            stays = self._p_kept(self._after_reward(rows, imputed), rows, lost)
             staying[rows] = ~lost / stays
             # Without a horizon, any step's rows can stand in for those at a time limit.
-            chances[rows] *= stays if self.decisions.horizon else 1
-        return Attrition(rewards, imputed, observed, staying, chances)
+            p_complete[rows] *= stays if self.decisions.horizon else 1
+        return Attrition(rewards, imputed, observed, staying, p_complete)
 
     def expected(
         self, attrition: Attrition, values: np.ndarray, among: np.ndarray | bool = True
     ) -> np.ndarray:
         """(N,): the next place's value, or its model wherever an episode could be censored."""
         decisions, log = self.decisions, self.decisions.log
-        expected = values[decisions.ahead]
+        expected = values[decisions.next_places]
         for rows, lost in self._strata(log.censored, ~log.terminated & among):
             inputs = self._after_reward(rows, attrition.imputed)
             # Where steps share a model, the value's change is the simpler thing to predict.
-            here = values[rows] * (not decisions.short)
+            here = values[rows] * (not decisions.is_short)
             expected[rows] = here + self._regression(inputs, rows, lost, expected[rows] - here)
         return expected
 
@@ -74,7 +74,7 @@ class Losses(NamedTuple):
     def _after_reward(self, rows: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         return np.column_stack([self.inputs[rows], _standardised(rewards[rows])])
 
-    def _chances(self, inputs: np.ndarray, rows: np.ndarray, lost: np.ndarray) -> np.ndarray:
+    def _p_kept(self, inputs: np.ndarray, rows: np.ndarray, lost: np.ndarray) -> np.ndarray:
         """Each row's probability of not being lost."""
         decisions, actions = self.decisions, self.decisions.log.actions[rows]
         if actions.ndim == 1:

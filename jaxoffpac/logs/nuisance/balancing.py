@@ -26,14 +26,14 @@ DENSE_SHARE = 0.1
 Features = Callable[[np.ndarray], sparse.csr_array]
 
 
-class Functions(NamedTuple):
+class BalancedFunctions(NamedTuple):
     logged: Features
     """From rows, to f at their states and actions."""
     acting: Features
     """From places, to f where the policy acts."""
 
 
-class Flow(NamedTuple):
+class FlowEquation(NamedTuple):
     """The equation that the weights should satisfy."""
 
     starts: np.ndarray
@@ -52,7 +52,7 @@ class Flow(NamedTuple):
         attrition = critics.attrition
         return cls(
             decisions.start_masses,
-            decisions.ahead,
+            decisions.next_places,
             decisions.discounts,
             critics.weights,
             attrition.observed * attrition.staying,
@@ -71,7 +71,9 @@ class Correction(NamedTuple):
     """How many of the functions the rows show."""
 
 
-def corrected(flow: Flow, functions: Functions, errors: np.ndarray, ridge: float) -> Correction:
+def balance(
+    flow: FlowEquation, functions: BalancedFunctions, errors: np.ndarray, ridge: float
+) -> Correction:
     """`ridge` is in rows."""
     parts = list(chunks(np.arange(len(errors))))
 

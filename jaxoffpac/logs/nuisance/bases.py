@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 from scipy.spatial import distance
 
-from jaxoffpac.logs.data.design import Inputs
+from jaxoffpac.logs.data.design import Design
 
 MOST_SQUARED_INPUTS = 12
 MOST_MAPPED_INPUTS = 3
@@ -21,7 +21,7 @@ class Basis(Protocol):
     undersmoothing: ClassVar[float]
     """The share of the penalties that suit the values. All of them would bias the estimate."""
 
-    def parts(self, inputs: Inputs, places: np.ndarray) -> list[np.ndarray]:
+    def parts(self, inputs: Design, places: np.ndarray) -> list[np.ndarray]:
         """Groups of features. The first starts with a constant; the others have a penalty each."""
         ...
 
@@ -36,7 +36,7 @@ class Smooth:
     centres: np.ndarray
     width: float
 
-    def parts(self, inputs: Inputs, places: np.ndarray) -> list[np.ndarray]:
+    def parts(self, inputs: Design, places: np.ndarray) -> list[np.ndarray]:
         x = inputs.table[places].astype(float)
         clocks = np.column_stack([np.ones(len(x)), inputs.clocks[places]])
         # What a curved effect adds at each step adds up over the steps that are left.
@@ -57,12 +57,12 @@ class Patches:
     centres: np.ndarray
     width: float
 
-    def parts(self, inputs: Inputs, places: np.ndarray) -> list[np.ndarray]:
+    def parts(self, inputs: Design, places: np.ndarray) -> list[np.ndarray]:
         x = inputs.table[places, : inputs.described].astype(float)
         return [np.ones((len(x), 1)), special.softmax(_closeness(x, self.centres, self.width), 1)]
 
 
-def curved(inputs: Inputs, rows: float) -> Basis:
+def curved(inputs: Design, rows: float) -> Basis:
     """The richest basis that so many rows can afford."""
     count = int(min(rows / ROWS_PER_BUMP, MOST_BUMPS))
     few = 0 < inputs.described <= MOST_MAPPED_INPUTS and not inputs.clocks.size
@@ -75,7 +75,7 @@ def curved(inputs: Inputs, rows: float) -> Basis:
     return Smooth(numeric[np.array(np.triu_indices(len(numeric)))], centres, BUMP_WIDTH * spacing)
 
 
-def straight(inputs: Inputs, rows: float) -> Basis:
+def straight(inputs: Design, rows: float) -> Basis:
     return Smooth(np.zeros((2, 0), int), inputs.table[:0], 1.0)
 
 

@@ -11,7 +11,7 @@ from jaxoffpac.logs.data.decisions import Decisions
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class TargetPolicy:
     """What a policy does at each place."""
 
     table: np.ndarray
@@ -21,24 +21,24 @@ class Choices:
     """
     index: np.ndarray
     """(P,): each place's row of `table`."""
-    looks_further: bool = False
+    reads_unnamed: bool = False
     """Whether the policy may depend on columns that the user did not name."""
-    probe: "Callable[[Sequence[str], np.ndarray], Choices] | None" = None
+    probe: "Callable[[Sequence[str], np.ndarray], TargetPolicy] | None" = None
     """For a function: its choices if each place p had the named columns of place `donors[p]`."""
 
     @property
-    def unspent(self) -> np.ndarray:
+    def behaviour_share(self) -> np.ndarray:
         """(K,): the share that each row of `table` leaves to the logging policy."""
         return np.maximum(1 - self.table.sum(1), 0)
 
     @property
-    def is_shown(self) -> bool:
+    def is_covariate(self) -> bool:
         """Whether its critics see its choices: whatever swayed it may have swayed the log too."""
-        return self.looks_further and bool(np.ptp(self.index))
+        return self.reads_unnamed and bool(np.ptp(self.index))
 
     def copies_the_log(self, decisions: Decisions) -> bool:
         """Whether it takes the logged action in every row, as the log's own column of them does."""
-        if not self.looks_further or decisions.num_actions < 2:
+        if not self.reads_unnamed or decisions.num_actions < 2:
             return False
         return bool((self.table[self.index[: len(decisions)], decisions.actions] == 1).all())
 
@@ -65,7 +65,7 @@ class Coverage(NamedTuple):
     """The same for the logging policy itself, on fresh episodes."""
     support: dict[str, list[str] | list[float]] | None = None
     """For tables: how many rows stand behind the policy's decisions and the log's."""
-    strays: np.ndarray | None = None
+    uncovered_at: np.ndarray | None = None
     """For models, (P,): the share of the policy's choice at each place that is uncovered."""
     region: str = ""
     """The conditions of the most visited region where no row acts as the policy does."""
@@ -82,7 +82,7 @@ class Attrition(NamedTuple):
     """1 over the probability of having a reward; 0 without one."""
     staying: np.ndarray
     """1 over the probability of not being censored; 0 for a censored row."""
-    chances: np.ndarray
+    p_complete: np.ndarray
     """The probability that a row like this one shows all that the value needs."""
 
     def targets(self, discounts: np.ndarray, ahead: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class Weighting(NamedTuple):
 
     weights: np.ndarray
     """(N,)."""
-    unseen: np.ndarray
+    extra_errors: np.ndarray
     """The sizes of independent errors that no row can show, such as one for each unseen pair."""
 
 
@@ -109,14 +109,14 @@ class Critics(NamedTuple):
     name: str
     values: np.ndarray
     """(P,): Qbar."""
-    taken: np.ndarray
+    q_logged: np.ndarray
     """(N,): Q(s, a)."""
-    errors: np.ndarray
+    td_errors: np.ndarray
     """(N,): delta = r + g Qbar(s') - Q(s, a), with pseudo-outcomes for what can be lost."""
     weights: np.ndarray
     """(N,): the visitation ratio, times any sampling weight. A sum over the rows is a return."""
-    noise: np.ndarray
-    """(N,): `errors`, with the spread that they would have on fresh rows."""
+    residuals: np.ndarray
+    """(N,): `td_errors`, with the spread that they would have on fresh rows."""
     visits: np.ndarray
     """(N,): like `weights`, for the row's state whatever its action."""
     ratios: np.ndarray
@@ -127,7 +127,7 @@ class Critics(NamedTuple):
     actions: ActionValues
     coverage: Coverage
     contrasts: Contrasts
-    unseen: np.ndarray
+    extra_errors: np.ndarray
     """As in `Weighting`. Those of two policies on the same cells cancel where they act alike."""
     markov: bool
     """Whether the weights rest on states being Markov."""
@@ -139,22 +139,24 @@ class Critics(NamedTuple):
     converged: bool = True
 
     @property
-    def unseen_variance(self) -> float:
-        return float(self.unseen @ self.unseen)
+    def extra_variance(self) -> float:
+        return float(self.extra_errors @ self.extra_errors)
 
 
-class Three(NamedTuple):
+class EstimatorValues(NamedTuple):
     direct: float
     ratio: float
     doubly_robust: float
 
 
 class Learner(Protocol):
-    def critics(self, decisions: Decisions, choices: Choices) -> Critics:
+    def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
         """Fit Q and the weights of a policy, such that no row flatters its own score."""
         ...
 
-    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
+    def estimators(
+        self, decisions: Decisions, target: TargetPolicy, critics: Critics
+    ) -> EstimatorValues | None:
         """The direct, ratio and doubly robust values, each on rows that its critics did not see."""
         ...
 
@@ -162,13 +164,13 @@ class Learner(Protocol):
 def ahead_of(decisions: Decisions, masses: sparse.csr_array) -> sparse.csr_array:
     """(G, P): the rows' (G, N) masses, discounted and moved to the places that they lead to."""
     size = len(decisions)
-    moves = decisions.discounts, decisions.ahead, np.arange(size + 1)
+    moves = decisions.discounts, decisions.next_places, np.arange(size + 1)
     return masses @ sparse.csr_array(moves, (size, len(decisions.steps)))
 
 
 def arrivals(decisions: Decisions, onward: np.ndarray) -> np.ndarray:
     """(P,): the policy's visits, as the starts and the rows' `onward` weights lead to them."""
-    moved = np.bincount(decisions.ahead, decisions.discounts * onward, len(decisions.steps))
+    moved = np.bincount(decisions.next_places, decisions.discounts * onward, len(decisions.steps))
     return decisions.start_masses + moved
 
 
@@ -182,6 +184,6 @@ def dense_rows(masses: sparse.csr_array) -> Iterator[np.ndarray]:
     return (masses[[row]].toarray()[0] for row in range(len(masses.indptr) - 1))
 
 
-def effective_rows(weights: np.ndarray) -> float:
+def effective_size(weights: np.ndarray) -> float:
     """How many equally weighted rows they are worth."""
     return float(weights.sum() ** 2 / (weights @ weights or 1))

@@ -58,7 +58,7 @@ class Candidate(Protocol):
     def fit(self, sample: Sample) -> Predictor: ...
 
 
-class Winner(NamedTuple):
+class CrossFit(NamedTuple):
     name: str
     predictions: np.ndarray
     """(P, A)."""
@@ -86,7 +86,7 @@ def cross_fit(
     sample: Sample,
     folds: np.ndarray,
     loss: Callable[[np.ndarray, np.ndarray], np.ndarray] = squared_error,
-) -> Winner:
+) -> CrossFit:
     """The predictions of the candidate with the least held-out loss; the earlier one wins a tie.
 
     `sample.inputs` and `folds` may go on past the rows, to further places that need predictions.
@@ -108,7 +108,7 @@ def cross_fit(
             if best and tried and sum(losses) >= best_losses[: len(losses)].sum():
                 break
         else:
-            best, best_losses = Winner(candidate.name, predictions, sum(losses)), np.array(losses)
+            best, best_losses = CrossFit(candidate.name, predictions, sum(losses)), np.array(losses)
     assert best is not None
     return best
 
@@ -128,13 +128,13 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-class Memory:
+class FitCache:
     """Fits, which are not repeated for the same data."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[str, bytes], Any] = {}
 
-    def recall(self, name: str, data: Sequence[Any], fit: Callable[[], Result]) -> Result:
+    def fitted(self, name: str, data: Sequence[Any], fit: Callable[[], Result]) -> Result:
         digest = hashlib.sha256()
         for part in data:
             digest.update(np.ascontiguousarray(0 if part is None else part).data)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxoffpac.logs.data.columns import feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Column
-from jaxoffpac.logs.nuisance.critics import Choices, Critics, effective_rows
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, effective_size
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
 
 # The bands hold equal shares of the rows, but halve towards each end until they have so few.
@@ -34,19 +34,19 @@ class Drift(NamedTuple):
     """The share of the visits that an outermost band gets and its rows are too few for."""
 
 
-def strongest_drift(decisions: Decisions, choices: Choices, critics: Critics) -> Drift | None:
+def strongest_drift(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Drift | None:
     """Of the feature that the policy moves furthest from the log, if weights are from a basis."""
-    if critics.tabular or not decisions.on_basis or not decisions.discounts.any():
+    if critics.tabular or not decisions.is_marginalised or not decisions.discounts.any():
         return None
     size, measure = len(decisions), decisions.masses * critics.ratios * critics.attrition.staying
     if not decisions.num_actions:
-        taken, chosen = standard_actions(decisions, choices)
+        taken, chosen = standard_actions(decisions, target)
         distances = np.linalg.norm(taken - chosen[:size], axis=1)
         measure = measure * (distances <= np.quantile(distances, NEAREST_SHARE))
     columns = [
         Column(f"'{name}'", np.where(np.isnan(values), np.nanmedian(values), values))
         for name, values, labels, *_ in feature_columns(decisions.log.schema, decisions.places)
-        if labels is None and np.nansum(np.abs(values[decisions.ahead] - values[:size])) > 0
+        if labels is None and np.nansum(np.abs(values[decisions.next_places] - values[:size])) > 0
     ][:MOST_FEATURES]
     if not columns or np.count_nonzero(measure) < 2 * OUTERMOST_ROWS:
         return None
@@ -55,7 +55,7 @@ def strongest_drift(decisions: Decisions, choices: Choices, critics: Critics) ->
         together = np.sum([critics.weights @ each[:size] * each for each in standard], 0)
         columns.append(Column("the features together", together))
     drifts = (_drift(decisions, each, measure) for each in columns)
-    return min(drifts, key=lambda each: effective_rows(each.weights))
+    return min(drifts, key=lambda each: effective_size(each.weights))
 
 
 def _drift(decisions: Decisions, column: Column, measure: np.ndarray) -> Drift:
@@ -68,7 +68,7 @@ def _drift(decisions: Decisions, column: Column, measure: np.ndarray) -> Drift:
     bands, count = np.digitize(column.values, edges[edges > ordered[0]]), len(edges) + 1
     here, going = bands[:size], measure * (decisions.steps[:size] + 1 != decisions.horizon)
     moves = np.bincount(
-        here * count + bands[decisions.ahead], going * decisions.discounts, count**2
+        here * count + bands[decisions.next_places], going * decisions.discounts, count**2
     )
     totals, rows = np.bincount(here, going, count), np.bincount(here, measure, count)
     chain = moves.reshape(count, count) / np.where(totals > 0, totals, 1)[:, None]

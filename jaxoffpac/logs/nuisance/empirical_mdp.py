@@ -10,6 +10,7 @@ from scipy.sparse import csgraph, linalg
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.nuisance.critics import Attrition
+from jaxoffpac.logs.policies.portable.standalone import Rows
 
 TOLERANCE = 1e-12
 RESTART = 100
@@ -20,7 +21,7 @@ NEGLIGIBLE_CHOICE = 5e-4
 REWARD_QUANTILES, FEWEST_STAYERS = (0.2, 0.4, 0.6, 0.8), 5
 
 
-class Rows(NamedTuple):
+class TabularLog(NamedTuple):
     """Transitions between numbered states."""
 
     shape: tuple[int, int]
@@ -48,7 +49,9 @@ class Rows(NamedTuple):
         return masses if self.sampling_weights is None else masses * self.sampling_weights
 
     def select(self, chosen: np.ndarray) -> "Rows":
-        return Rows(self.shape, *(each if each is None else each[chosen] for each in self[1:]))  # pyright: ignore
+        return TabularLog(
+            self.shape, *(each if each is None else each[chosen] for each in self[1:])
+        )  # pyright: ignore
 
     def attrition(self) -> tuple[Attrition, Callable[[np.ndarray], np.ndarray]]:
         """By saturated models, and from the next states' values to those that were expected."""
@@ -101,7 +104,7 @@ class Solution(NamedTuple):
     flow_from: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
     """`flow` and `uncovered` from other start masses, which may be negative."""
 
-    def td_errors(self, rows: Rows, gamma: float) -> np.ndarray:
+    def td_errors(self, rows: TabularLog, gamma: float) -> np.ndarray:
         (attrition, expected), ahead = rows.attrition(), self.values[rows.next_states]
         targets = attrition.targets(gamma * ~rows.terminated, ahead, expected(ahead))
         return targets - self.q.ravel()[rows.pairs]
@@ -114,7 +117,7 @@ class EmpiricalModel:
     a state never took, that state's logged actions; for a state without rows, the average state.
     """
 
-    def __init__(self, rows: Rows, gamma: float) -> None:
+    def __init__(self, rows: TabularLog, gamma: float) -> None:
         self.gamma, self.shape = gamma, rows.shape
         pairs, size = rows.pairs, rows.shape[0] * rows.shape[1]
         self.counts = np.bincount(pairs, minlength=size).reshape(self.shape)

@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
-from jaxoffpac.logs.data.design import inputs_of
+from jaxoffpac.logs.data.design import design_matrix
 from jaxoffpac.logs.data.encoder import UNSEEN, Column
-from jaxoffpac.logs.nuisance.critics import Choices, Critics
+from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import Linear
 
@@ -101,7 +101,9 @@ def _reward_residuals(decisions: Decisions, critics: Critics) -> np.ndarray:
         pairs = log.pairs
         fitted = np.bincount(pairs, rewards)[pairs] / np.bincount(pairs)[pairs]
     else:
-        inputs = inputs_of(decisions.without_history(), Choices.everywhere(decisions, np.ones(1)))
+        inputs = design_matrix(
+            decisions.without_history(), TargetPolicy.everywhere(decisions, np.ones(1))
+        )
         table, actions = inputs.table[:size], log.actions
         if actions.ndim > 1:
             table, actions = np.hstack([table, actions - actions.mean(0)]), np.zeros(size, int)

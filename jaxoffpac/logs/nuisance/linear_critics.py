@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import Inputs
+from jaxoffpac.logs.data.design import Design
 from jaxoffpac.logs.nuisance.bases import Basis
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.evidence import EVIDENCE_STEPS, next_precisions
@@ -23,7 +23,7 @@ NO_PENALTY = 1e-5
 PENALTY_RANGE = 1e-5, 1e5
 
 
-class Flows(NamedTuple):
+class LinearCritics(NamedTuple):
     logged_values: np.ndarray
     """(N,): at the rows' own inputs."""
     values: np.ndarray
@@ -34,14 +34,14 @@ class Flows(NamedTuple):
     """(G, N): the same from other start masses, (G, P), which may be negative."""
 
 
-def solve_flows(
+def solve_linear_critics(
     decisions: Decisions,
     basis: Basis,
-    logged: Inputs,
-    acting: Inputs,
+    logged: Design,
+    acting: Design,
     ratios: np.ndarray,
     rewards: np.ndarray,
-) -> Flows:
+) -> LinearCritics:
     """Each fold's values and visits, from the others.
 
     `logged` and `acting` differ only if they hold a continuous action: the log's, or the policy's.
@@ -50,13 +50,16 @@ def solve_flows(
     size, discounts = len(decisions), decisions.discounts
     widths = [part.shape[1] for part in basis.parts(acting, np.arange(1))]
     groups = np.repeat(np.arange(len(widths)), widths)
-    covariances, matrices, earned, born = _moments(
+    covariances, matrices, reward_moments, initial = _moments(
         decisions, basis, logged, acting, ratios, rewards
     )
     duals = np.linalg.solve(
         covariances + np.diag(np.where(groups, WEIGHT_PENALTY, NO_PENALTY)), matrices
     )
-    normals, moments = matrices.transpose(0, 2, 1) @ duals, np.einsum("fij,fi->fj", duals, earned)
+    normals, moments = (
+        matrices.transpose(0, 2, 1) @ duals,
+        np.einsum("fij,fi->fj", duals, reward_moments),
+    )
 
     def predict(thetas: np.ndarray, alphas: np.ndarray) -> tuple[np.ndarray, ...]:
         values, visits = _predict(basis, acting, decisions.folds, thetas, alphas)
@@ -67,36 +70,36 @@ def solve_flows(
 
     # The penalties follow the noise of a first solution, which all folds share.
     normal, moment, penalties = normals.mean(0), moments.mean(0), np.where(groups, 1.0, NO_PENALTY)
-    first = np.tile(np.linalg.solve(normal + np.diag(penalties / 100), moment), (len(born), 1))
+    first = np.tile(np.linalg.solve(normal + np.diag(penalties / 100), moment), (len(initial), 1))
     here, values, _ = predict(first, first)
-    errors = ratios * (rewards + discounts * values[decisions.ahead] - here)
+    errors = ratios * (rewards + discounts * values[decisions.next_places] - here)
     variance = errors @ errors / (ratios.sum() or 1)
     for _ in range(EVIDENCE_STEPS):
         wanted = variance * next_precisions(normal, moment, groups, penalties)[1]
         penalties = np.where(groups, np.clip(wanted, *PENALTY_RANGE), NO_PENALTY)
     normals += np.diag(basis.undersmoothing * penalties)
 
-    def alphas(births: np.ndarray) -> np.ndarray:
-        return np.einsum("fij,fj->fi", duals, _solve(normals, births))
+    def alphas(from_starts: np.ndarray) -> np.ndarray:
+        return np.einsum("fij,fj->fi", duals, _solve(normals, from_starts))
 
     def visits_from(masses: sparse.csr_array) -> np.ndarray:
         by_place, none = masses.tocsc(), np.zeros((len(masses.indptr) - 1, len(groups)))
-        births = [none.copy() for _ in born]
-        for fold, own in enumerate(births):
+        from_starts = [none.copy() for _ in initial]
+        for fold, own in enumerate(from_starts):
             for places in chunks(np.flatnonzero(decisions.folds == fold)):
                 own += by_place[:, places] @ _features(basis, acting, places)
-        each = (alphas(_others(np.array(group))) for group in zip(*births, strict=True))
+        each = (alphas(_others(np.array(group))) for group in zip(*from_starts, strict=True))
         return _predict(basis, logged, decisions.folds[:size], *each)
 
-    here, values, visits = predict(_solve(normals, moments), alphas(born))
-    return Flows(here, values, visits, visits_from)
+    here, values, visits = predict(_solve(normals, moments), alphas(initial))
+    return LinearCritics(here, values, visits, visits_from)
 
 
 def _moments(
     decisions: Decisions,
     basis: Basis,
-    logged: Inputs,
-    acting: Inputs,
+    logged: Design,
+    acting: Design,
     ratios: np.ndarray,
     rewards: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -104,36 +107,36 @@ def _moments(
     folds, starts = decisions.folds[: len(decisions)], decisions.starts
     count, width = int(folds.max()) + 1, _features(basis, acting, np.arange(1)).shape[1]
     own, onward = np.zeros((2, count, width, width))
-    earned, born = np.zeros((2, count, width))
+    reward_moments, initial = np.zeros((2, count, width))
     for fold in range(count):
         for rows in chunks(np.flatnonzero((folds == fold) & (ratios > 0))):
             here, there = (
                 _features(basis, logged, rows),
-                _features(basis, acting, decisions.ahead[rows]),
+                _features(basis, acting, decisions.next_places[rows]),
             )
             weighted = ratios[rows] * here.T
             own[fold] += weighted @ here
             onward[fold] += weighted * decisions.discounts[rows] @ there
-            earned[fold] += weighted @ rewards[rows]
+            reward_moments[fold] += weighted @ rewards[rows]
         for part in chunks(np.flatnonzero(decisions.folds[starts] == fold)):
-            born[fold] += decisions.start_weights[part] @ _features(basis, acting, starts[part])
+            initial[fold] += decisions.start_weights[part] @ _features(basis, acting, starts[part])
     # A fold's weights are those that all rows would have, and its starts weigh what all do.
-    born = np.where(_others(born)[:, :1] > 0, _others(born), born.sum(0))
+    initial = np.where(_others(initial)[:, :1] > 0, _others(initial), initial.sum(0))
     shares = _others(np.bincount(folds)) / len(folds) * decisions.start_weights.sum()
     return (
         _others(own),
         _others(own - onward),
-        _others(earned),
-        shares[:, None] * born / born[:, :1],
+        _others(reward_moments),
+        shares[:, None] * initial / initial[:, :1],
     )
 
 
-def _features(basis: Basis, inputs: Inputs, places: np.ndarray) -> np.ndarray:
+def _features(basis: Basis, inputs: Design, places: np.ndarray) -> np.ndarray:
     return np.hstack(basis.parts(inputs, places))
 
 
 def _predict(
-    basis: Basis, inputs: Inputs, folds: np.ndarray, *coefficients: np.ndarray
+    basis: Basis, inputs: Design, folds: np.ndarray, *coefficients: np.ndarray
 ) -> np.ndarray:
     """For each set of coefficients, (folds, width), each place's value under its own fold's."""
     stacked = np.array(coefficients)

@@ -10,26 +10,27 @@ from scipy import sparse
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import Inputs, inputs_of
-from jaxoffpac.logs.nuisance.attrition import Losses
+from jaxoffpac.logs.data.design import Design, design_matrix
+from jaxoffpac.logs.nuisance.attrition import AttritionModels
 from jaxoffpac.logs.nuisance.bases import Basis
 from jaxoffpac.logs.nuisance.critics import (
     ActionValues,
     Attrition,
-    Choices,
     Coverage,
     Critics,
-    Three,
+    EstimatorValues,
+    TargetPolicy,
     Weighting,
     ahead_of,
     arrivals,
     dense_rows,
-    effective_rows,
+    effective_size,
     share_of,
 )
-from jaxoffpac.logs.nuisance.cross_fitting import Candidate, Memory, Sample, chunks, cross_fit
-from jaxoffpac.logs.nuisance.linear_critics import solve_flows
+from jaxoffpac.logs.nuisance.cross_fitting import Candidate, FitCache, Sample, chunks, cross_fit
+from jaxoffpac.logs.nuisance.linear_critics import solve_linear_critics
 from jaxoffpac.logs.nuisance.propensities import probabilities
+from jaxoffpac.logs.policies.policy import Policy
 
 MOST_CELLS = 2 * 10**8
 # An action is uncovered where the log gives it less than this share of its overall frequency,
@@ -40,7 +41,7 @@ FAR = 3.0
 NEAR_ROWS = 1.5
 
 
-class Fit(NamedTuple):
+class ModelFit(NamedTuple):
     """Q and the weights, by one of the three ways to fit them."""
 
     name: str
@@ -52,75 +53,79 @@ class Fit(NamedTuple):
     ratios: np.ndarray
     reweighed: Callable[[sparse.csr_array], Iterable[np.ndarray]]
     """The weights of `Contrasts`."""
-    strays: np.ndarray
+    uncovered_at: np.ndarray
     """As in `Coverage`, and so is `usual`."""
     usual: float
 
 
 @dataclasses.dataclass(frozen=True)
-class Regressions:
+class ModelLearner:
     outcomes: Sequence[Candidate]
     behaviours: Sequence[Candidate]
-    basis: Callable[[Inputs, float], Basis]
+    basis: Callable[[Design, float], Basis]
     """For a long horizon."""
     steps: int
     converged: bool
-    memory: Memory = dataclasses.field(default_factory=Memory)
+    cache: FitCache = dataclasses.field(default_factory=FitCache)
     """The fits that no policy changes: of the logger, of attrition and of the last rewards."""
 
-    def critics(self, decisions: Decisions, choices: Choices) -> Critics:
+    def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
         if len(decisions.steps) * decisions.num_actions > MOST_CELLS:
             raise InputError(
                 f"{len(decisions):,} rows by {decisions.num_actions:,} actions is past the limit "
                 f"of {MOST_CELLS:,} for critics other than tables. Use a sample of the units."
             )
-        inputs = inputs_of(decisions, choices)
-        losses = Losses(decisions, inputs.table, self.outcomes, self.behaviours)
-        attrition = self._attrition(losses)
+        inputs = design_matrix(decisions, target)
+        lost = AttritionModels(decisions, inputs.table, self.outcomes, self.behaviours)
+        attrition = self._attrition(lost)
         way = self._discrete if decisions.num_actions else self._continuous
-        fit, on_basis = way(inputs, choices, losses, attrition), decisions.on_basis
-        targets = attrition.targets(decisions.discounts, fit.values[decisions.ahead], fit.expected)
+        fit, is_marginalised = way(inputs, target, lost, attrition), decisions.is_marginalised
+        targets = attrition.targets(
+            decisions.discounts, fit.values[decisions.next_places], fit.expected
+        )
         errors, weights = targets - fit.taken, fit.visits * fit.ratios
 
         def weighting(weights: np.ndarray) -> Weighting:
             # The bias that two approximate critics share shows in no row. So the correction,
             # which is their disagreement, inflates the variance.
-            return Weighting(weights, on_basis * np.array([weights @ errors / 2**0.5]))
+            return Weighting(weights, is_marginalised * np.array([weights @ errors / 2**0.5]))
 
         reached = arrivals(decisions, weights * attrition.staying)
-        unknown = attrition.chances < RARE_SHARE * attrition.chances.mean()
-        uncovered = min(share_of(fit.strays, reached) + share_of(unknown, weights), 1)
+        unknown = attrition.p_complete < RARE_SHARE * attrition.p_complete.mean()
+        uncovered = min(share_of(fit.uncovered_at, reached) + share_of(unknown, weights), 1)
         return Critics(
             name=fit.name,
             values=fit.values,
-            taken=fit.taken,
-            errors=errors,
+            q_logged=fit.taken,
+            td_errors=errors,
             weights=weights,
-            noise=errors,
+            residuals=errors,
             visits=fit.visits,
             ratios=fit.ratios,
             attrition=attrition,
             expected=fit.expected,
             actions=fit.actions,
-            coverage=Coverage(uncovered, fit.usual, strays=fit.strays),
+            coverage=Coverage(uncovered, fit.usual, uncovered_at=fit.uncovered_at),
             contrasts=lambda masses: map(weighting, fit.reweighed(masses)),
-            unseen=weighting(weights).unseen,
-            markov=on_basis,
+            extra_errors=weighting(weights).extra_errors,
+            markov=is_marginalised,
             steps=self.steps,
             converged=self.converged,
         )
 
-    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three:
+    def estimators(
+        self, decisions: Decisions, target: TargetPolicy, critics: Critics
+    ) -> EstimatorValues:
         direct = float(decisions.start_weights @ critics.values[decisions.starts])
         ratio = float(critics.weights @ critics.attrition.rewards)
-        return Three(direct, ratio, direct + float(critics.weights @ critics.errors))
+        return EstimatorValues(direct, ratio, direct + float(critics.weights @ critics.td_errors))
 
-    def _attrition(self, losses: Losses) -> Attrition:
-        log = losses.decisions.log
+    def _attrition(self, lost: AttritionModels) -> Attrition:
+        log = lost.decisions.log
         if log.missing is None and log.censored is None:
-            return losses.attrition()
-        data = losses.inputs, log.actions, log.rewards, log.missing, log.censored
-        return self.memory.recall("attrition", data, losses.attrition)
+            return lost.attrition()
+        data = lost.inputs, log.actions, log.rewards, log.missing, log.censored
+        return self.cache.fitted("attrition", data, lost.attrition)
 
     def _behaviour(self, decisions: Decisions, inputs: np.ndarray) -> np.ndarray:
         """(P, A)."""
@@ -133,32 +138,32 @@ class Regressions:
             actions, masses = decisions.actions[rows], decisions.masses[rows]
             sample = Sample(inputs[places], actions, actions, decisions.num_actions, masses)
             fit = functools.partial(probabilities, self.behaviours, sample, folds)
-            parts.append(self.memory.recall("behaviour", (*sample, folds), fit))
+            parts.append(self.cache.fitted("behaviour", (*sample, folds), fit))
         return _merged(parts, stages)
 
     def _discrete(
-        self, inputs: Inputs, choices: Choices, losses: Losses, attrition: Attrition
-    ) -> Fit:
-        decisions = losses.decisions
-        rows, actions, chances = (
+        self, inputs: Design, target: TargetPolicy, lost: AttritionModels, attrition: Attrition
+    ) -> ModelFit:
+        decisions = lost.decisions
+        rows, actions, propensities = (
             np.arange(len(decisions)),
             decisions.actions,
             decisions.propensities,
         )
-        policy = Policy(choices, behaviour := self._behaviour(decisions, inputs.table))
+        policy = CompletedPolicy(target, behaviour := self._behaviour(decisions, inputs.table))
         modelled = behaviour[rows, actions].astype(float)
-        index = choices.index[rows]
-        own = choices.table[index, actions] + choices.unspent[index] * modelled
-        ratios = own / (modelled if chances is None else chances)
-        if decisions.short:
-            name, q, values, expected = self._backwards(policy, losses, attrition)
+        index = target.index[rows]
+        own = target.table[index, actions] + target.behaviour_share[index] * modelled
+        ratios = own / (modelled if propensities is None else propensities)
+        if decisions.is_short:
+            name, q, values, expected = self._fitted_q_evaluation(policy, lost, attrition)
             onward = ratios * attrition.staying
-            visits = _products(decisions, onward, decisions.start_masses)
-            visits_from = functools.partial(_each_products, decisions, onward)
+            visits = _importance_products(decisions, onward, decisions.start_masses)
+            visits_from = functools.partial(_each_importance_products, decisions, onward)
         else:
-            name, q, visits, visits_from = self._flowing(inputs, ratios, losses, attrition)
+            name, q, visits, visits_from = self._marginalised(inputs, ratios, lost, attrition)
             values = policy.means(np.arange(len(q)), q)
-            expected = losses.expected(attrition, values)
+            expected = lost.expected(attrition, values)
 
         def reweighed(masses: sparse.csr_array) -> Iterator[np.ndarray]:
             # A group's own rows need no basis, which would blur its edges.
@@ -171,7 +176,7 @@ class Regressions:
             )
 
         floors = _rare_below(actions, decisions.num_actions)
-        return Fit(
+        return ModelFit(
             name,
             ActionValues(q, behaviour, rows),
             values,
@@ -180,44 +185,46 @@ class Regressions:
             visits,
             ratios,
             reweighed,
-            policy.strays(floors),
+            policy.uncovered_at(floors),
             float(np.mean(modelled < floors[actions])),
         )
 
-    def _backwards(
-        self, policy: "Policy", losses: Losses, attrition: Attrition
+    def _fitted_q_evaluation(
+        self, policy: "Policy", lost: AttritionModels, attrition: Attrition
     ) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
         """Q, Qbar and the expected Qbar ahead, one step at a time from the last."""
-        decisions, parts, names = losses.decisions, [], []
+        decisions, parts, names = lost.decisions, [], []
         values, expected = np.zeros((2, len(decisions)))
         least, most = decisions.possible_returns()
         for step in np.unique(decisions.steps)[::-1]:
             rows = np.flatnonzero(at_step := decisions.steps == step)
-            expected[rows] = losses.expected(attrition, values, at_step)[rows]
-            targets = attrition.targets(decisions.discounts, values[decisions.ahead], expected)
+            expected[rows] = lost.expected(attrition, values, at_step)[rows]
+            targets = attrition.targets(
+                decisions.discounts, values[decisions.next_places], expected
+            )
             sample = Sample(
-                losses.inputs, decisions.actions, targets, decisions.num_actions, decisions.masses
+                lost.inputs, decisions.actions, targets, decisions.num_actions, decisions.masses
             ).select(rows)
             fit = functools.partial(
                 cross_fit, self.outcomes, sample, folds := decisions.folds[rows]
             )
-            found = fit() if names else self.memory.recall("rewards", (*sample, folds), fit)
+            found = fit() if names else self.cache.fitted("rewards", (*sample, folds), fit)
             q = np.clip(found.predictions, least[step], most[step], out=found.predictions)
             values[rows] = policy.means(rows, q)
             parts.insert(0, q)
             names.append(found.name)
         return " and ".join(sorted(set(names))), _merged(parts, decisions.steps), values, expected
 
-    def _flowing(
-        self, inputs: Inputs, ratios: np.ndarray, losses: Losses, attrition: Attrition
+    def _marginalised(
+        self, inputs: Design, ratios: np.ndarray, lost: AttritionModels, attrition: Attrition
     ) -> tuple[str, np.ndarray, np.ndarray, Callable[[sparse.csr_array], np.ndarray]]:
         """Q as a state's value on the basis, plus a model of each action's advantage over it."""
-        decisions, masses = losses.decisions, losses.decisions.masses
+        decisions, masses = lost.decisions, lost.decisions.masses
         measure = masses * ratios * attrition.staying
-        basis = self.basis(inputs, effective_rows(measure))
-        flows = solve_flows(decisions, basis, inputs, inputs, measure, attrition.rewards)
-        surprises = _first_targets(losses, attrition, flows.values) - flows.logged_values
-        sample = Sample(inputs.table, decisions.actions, surprises, decisions.num_actions, masses)
+        basis = self.basis(inputs, effective_size(measure))
+        flows = solve_linear_critics(decisions, basis, inputs, inputs, measure, attrition.rewards)
+        residuals = _first_targets(lost, attrition, flows.values) - flows.logged_values
+        sample = Sample(inputs.table, decisions.actions, residuals, decisions.num_actions, masses)
         # With one action there is no advantage to find.
         candidates = self.outcomes[: None if decisions.num_actions > 1 else 1]
         name, q, _ = cross_fit(candidates, sample, decisions.folds)
@@ -230,83 +237,86 @@ class Regressions:
         )
 
     def _continuous(
-        self, inputs: Inputs, choices: Choices, losses: Losses, attrition: Attrition
-    ) -> Fit:
+        self, inputs: Design, target: TargetPolicy, lost: AttritionModels, attrition: Attrition
+    ) -> ModelFit:
         """The action is one more input, so the flow equation weighs it along with the state.
 
         Over a few steps, so is its distance from the policy's: no smooth basis can follow a cusp.
         """
-        decisions, masses = losses.decisions, losses.decisions.masses
+        decisions, masses = lost.decisions, lost.decisions.masses
         size, folds, zeros = len(decisions), decisions.folds, np.zeros(len(decisions), int)
-        taken, chosen = standard_actions(decisions, choices)
-        near, at = _nearness(taken - chosen[:size]) if decisions.short else (taken[:, :0], [])
+        taken, chosen = standard_actions(decisions, target)
+        near, at = _nearness(taken - chosen[:size]) if decisions.is_short else (taken[:, :0], [])
         numeric = np.r_[inputs.numeric, np.ones(taken.shape[1], bool), np.zeros(len(at), bool)]
-        logged = Inputs(np.hstack([inputs.table[:size], taken, near]), numeric, inputs.clocks)
+        logged = Design(np.hstack([inputs.table[:size], taken, near]), numeric, inputs.clocks)
         acting = logged._replace(
             table=np.hstack([inputs.table, chosen, np.tile(at, (len(folds), 1))])
         )
         basis, measure = self.basis(logged, size), masses * attrition.staying
-        flows = solve_flows(decisions, basis, logged, acting, measure, attrition.rewards)
+        flows = solve_linear_critics(decisions, basis, logged, acting, measure, attrition.rewards)
 
         def reweighed(starts: sparse.csr_array) -> np.ndarray:
             leaving = ahead_of(decisions, starts.multiply(attrition.staying).tocsr())
             return masses * flows.visits_from(starts @ sparse.eye_array(size, len(folds)) - leaving)
 
-        surprises = _first_targets(losses, attrition, flows.values) - flows.logged_values
-        sample = Sample(np.vstack([logged.table, acting.table]), zeros, surprises, 1, masses)
+        residuals = _first_targets(lost, attrition, flows.values) - flows.logged_values
+        sample = Sample(np.vstack([logged.table, acting.table]), zeros, residuals, 1, masses)
         found = cross_fit(self.outcomes, sample, np.r_[folds[:size], folds])
         q = _possible(decisions, flows.logged_values[:, None] + found.predictions[:size])
         values = _possible(decisions, flows.values[:, None] + found.predictions[size:])[:, 0]
 
-        strays, unusual = np.zeros(len(folds), bool), np.zeros(size, bool)
+        uncovered_at, unusual = np.zeros(len(folds), bool), np.zeros(size, bool)
         for logged_part, chosen_part in zip(taken.T, chosen.T, strict=True):
             sample = Sample(inputs.table, zeros, logged_part, 1)
             usual = cross_fit(self.outcomes, sample, folds).predictions[:, 0]
             far = FAR * np.std(logged_part - usual[:size])
-            strays |= np.abs(chosen_part - usual) > far
+            uncovered_at |= np.abs(chosen_part - usual) > far
             unusual |= np.abs(logged_part - usual[:size]) > far
-        return Fit(
+        return ModelFit(
             found.name,
             ActionValues(q, np.ones((size, 1)), np.arange(size)),
             values,
             q[:, 0],
-            losses.expected(attrition, values),
+            lost.expected(attrition, values),
             masses * flows.visits,
             np.ones(size),
             reweighed,
-            1.0 * strays,
+            1.0 * uncovered_at,
             float(unusual.mean()),
         )
 
 
-class Policy(NamedTuple):
+class CompletedPolicy(NamedTuple):
     """A policy's probabilities, a few places at a time since there may be many actions."""
 
-    choices: Choices
+    target: TargetPolicy
     behaviour: np.ndarray
 
     def means(self, places: np.ndarray, q: np.ndarray) -> np.ndarray:
         """Of `q`, which has a row for each of `places`."""
-        means, unspent = np.empty(len(places)), self.choices.unspent
+        means, behaviour_share = np.empty(len(places)), self.target.behaviour_share
         for part in chunks(np.arange(len(places))):
-            index = self.choices.index[places[part]]
-            probs = self.choices.table[index] + unspent[index, None] * self.behaviour[places[part]]
+            index = self.target.index[places[part]]
+            probs = (
+                self.target.table[index]
+                + behaviour_share[index, None] * self.behaviour[places[part]]
+            )
             means[part] = np.einsum("na,na->n", probs, q[part])
         return means
 
-    def strays(self, floors: np.ndarray) -> np.ndarray:
+    def uncovered_at(self, floors: np.ndarray) -> np.ndarray:
         """(P,): the share that it gives to actions whose logged chance is below their floor."""
-        table, index = self.choices.table, self.choices.index
+        table, index = self.target.table, self.target.index
         parts = chunks(np.arange(len(index)))
         rare = [np.sum(table[index[p]] * (self.behaviour[p] < floors), 1) for p in parts]
-        return np.concatenate(rare) + self.choices.unspent[index]
+        return np.concatenate(rare) + self.target.behaviour_share[index]
 
 
-def standard_actions(decisions: Decisions, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
+def standard_actions(decisions: Decisions, target: TargetPolicy) -> tuple[np.ndarray, np.ndarray]:
     """The log's continuous actions and the policy's, in the log's standard deviations."""
     taken = decisions.actions
     centre, spread = taken.mean(0), np.where(np.ptp(taken, axis=0) > 0, taken.std(0), 1)
-    return (taken - centre) / spread, (choices.table[choices.index] - centre) / spread
+    return (taken - centre) / spread, (target.table[target.index] - centre) / spread
 
 
 def rare_actions(behaviour: np.ndarray, actions: np.ndarray) -> np.ndarray:
@@ -333,14 +343,16 @@ def _merged(parts: list[np.ndarray], stages: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)[np.argsort(np.argsort(stages, kind="stable"))]
 
 
-def _first_targets(losses: Losses, attrition: Attrition, values: np.ndarray) -> np.ndarray:
+def _first_targets(lost: AttritionModels, attrition: Attrition, values: np.ndarray) -> np.ndarray:
     """(N,): r + g V(s') for the values on a basis, which the simplest model can follow."""
-    decisions, simplest = losses.decisions, losses._replace(outcomes=losses.outcomes[:1])
+    decisions, simplest = lost.decisions, lost._replace(outcomes=lost.outcomes[:1])
     expected = simplest.expected(attrition, values)
-    return attrition.targets(decisions.discounts, values[decisions.ahead], expected)
+    return attrition.targets(decisions.discounts, values[decisions.next_places], expected)
 
 
-def _products(decisions: Decisions, ratios: np.ndarray, masses: np.ndarray) -> np.ndarray:
+def _importance_products(
+    decisions: Decisions, ratios: np.ndarray, masses: np.ndarray
+) -> np.ndarray:
     """(N,): each row's mass, and those of its earlier steps times the discounted ratios since."""
     visits = masses.copy()
     for step in range(1, decisions.steps.max() + 1):
@@ -349,10 +361,10 @@ def _products(decisions: Decisions, ratios: np.ndarray, masses: np.ndarray) -> n
     return visits
 
 
-def _each_products(
+def _each_importance_products(
     decisions: Decisions, ratios: np.ndarray, masses: sparse.csr_array
 ) -> Iterator[np.ndarray]:
-    return (_products(decisions, ratios, each) for each in dense_rows(masses))
+    return (_importance_products(decisions, ratios, each) for each in dense_rows(masses))
 
 
 def _possible(decisions: Decisions, q: np.ndarray) -> np.ndarray:

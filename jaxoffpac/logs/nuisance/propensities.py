@@ -35,14 +35,14 @@ def probabilities(candidates: Sequence[Candidate], sample: Sample, folds: np.nda
 
     Most loggers explore a little everywhere, where a logistic model's tails go to 0.
     """
-    chances = cross_fit(candidates, sample, folds, lambda own, _: -np.log(own)).predictions
+    propensities = cross_fit(candidates, sample, folds, lambda own, _: -np.log(own)).predictions
     actions, masses = sample.actions, sample.masses
     shares = np.bincount(actions, masses, sample.num_actions) / masses.sum()
-    own, overall = chances[np.arange(len(actions)), actions], shares[actions]
+    own, overall = propensities[np.arange(len(actions)), actions], shares[actions]
     mixing = min(MIXINGS, key=lambda each: -masses @ np.log(own + each * (overall - own)))
-    for places in chunks(np.arange(len(chances))):
-        chances[places] += mixing * (shares - chances[places])
-    return chances
+    for places in chunks(np.arange(len(propensities))):
+        propensities[places] += mixing * (shares - propensities[places])
+    return propensities
 
 
 class Frequencies:
@@ -77,7 +77,7 @@ class Logistic:
 
 
 @dataclasses.dataclass(frozen=True)
-class BoostedChoices:
+class BoostedClassifier:
     """Boosted trees, which also see what the logistic model says."""
 
     name = "trees"
@@ -122,9 +122,9 @@ class Classifier:
 
         @blaming(self.name)
         def predict(inputs: np.ndarray) -> np.ndarray:
-            chances = np.zeros((len(inputs), sample.num_actions))
-            chances[:, seen] = model.predict_proba(inputs)
-            return (1 - FLOOR) * chances + FLOOR * _shares(sample)
+            propensities = np.zeros((len(inputs), sample.num_actions))
+            propensities[:, seen] = model.predict_proba(inputs)
+            return (1 - FLOOR) * propensities + FLOOR * _shares(sample)
 
         return predict
 

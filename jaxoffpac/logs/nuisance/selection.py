@@ -8,23 +8,28 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import MOST_CATEGORIES, inputs_of
+from jaxoffpac.logs.data.design import MOST_CATEGORIES, design_matrix
 from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log
 from jaxoffpac.logs.nuisance import bases
-from jaxoffpac.logs.nuisance.critics import Choices, Learner
+from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
-from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Rows
-from jaxoffpac.logs.nuisance.model_critics import MOST_CELLS, Regressions
+from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog
+from jaxoffpac.logs.nuisance.model_critics import MOST_CELLS, ModelLearner
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Network, Regressor, Trees
-from jaxoffpac.logs.nuisance.propensities import BoostedChoices, Classifier, Frequencies, Logistic
-from jaxoffpac.logs.nuisance.table_critics import Cells, Tables
+from jaxoffpac.logs.nuisance.propensities import (
+    BoostedClassifier,
+    Classifier,
+    Frequencies,
+    Logistic,
+)
+from jaxoffpac.logs.nuisance.table_critics import Cells, TableLearner
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
 Name = Literal["auto", "table", "linear", "trees", "network"]
 NAMES = get_args(Name)
-Wanted: TypeAlias = "str | BaseEstimator | None"
+LearnerChoice: TypeAlias = "str | BaseEstimator | None"
 """A learner as the user gives it."""
 # A table needs no rival if at most this share of the rows lie in pairs with few of them.
 FEW_ROWS, SPARSE_SHARE = 8, 0.03
@@ -32,7 +37,7 @@ FEW_ROWS, SPARSE_SHARE = 8, 0.03
 TABLE_ALLOWANCE = 1.02
 
 
-def check_learner(wanted: Wanted, log: Log) -> str:
+def check_learner(wanted: LearnerChoice, log: Log) -> str:
     """Its name, for the report."""
     if wanted == "table" and not _is_tabular(log):
         raise InputError(
@@ -55,26 +60,28 @@ def check_learner(wanted: Wanted, log: Log) -> str:
     return name
 
 
-def choose_learner(wanted: Wanted, decisions: Decisions, choices: Choices, steps: int) -> Learner:
+def choose_learner(
+    wanted: LearnerChoice, decisions: Decisions, target: TargetPolicy, steps: int
+) -> Learner:
     """The one that the user asked for, or else the kind that predicts held-out rows best."""
     name, linear, trees = check_learner(wanted, decisions.log), Linear(), Trees(steps)
-    behaviours = Frequencies(), Logistic(), BoostedChoices(steps)
+    behaviours = Frequencies(), Logistic(), BoostedClassifier(steps)
     rounds = min(steps, MOST_ROUNDS)
-    pooled = Regressions((linear, trees), behaviours, bases.curved, rounds, rounds == MOST_ROUNDS)
+    pooled = ModelLearner((linear, trees), behaviours, bases.curved, rounds, rounds == MOST_ROUNDS)
     match wanted:
         case "table":
-            return Tables(steps)
+            return TableLearner(steps)
         case "linear":
-            return Regressions([linear], behaviours[:2], bases.straight, 0, True)
+            return ModelLearner([linear], behaviours[:2], bases.straight, 0, True)
         case "trees":
             return dataclasses.replace(pooled, outcomes=[trees])
         case "network":
             return dataclasses.replace(pooled, outcomes=[Network(rounds)])
         case None | str():
-            if not (_is_tabular(decisions.log) and _table_wins(decisions, choices, pooled)):
+            if not (_is_tabular(decisions.log) and _table_wins(decisions, target, pooled)):
                 return pooled
             can_pool = len(decisions.log.schema.states) <= MOST_CATEGORIES and _fits(decisions)
-            return Tables(steps, pooled if can_pool else None)
+            return TableLearner(steps, pooled if can_pool else None)
     if hasattr(wanted, "predict_proba"):
         return dataclasses.replace(pooled, behaviours=[Classifier(name, wanted)])
     return dataclasses.replace(pooled, outcomes=[Regressor(name, wanted)])
@@ -88,8 +95,8 @@ def _fits(decisions: Decisions) -> bool:
     return len(decisions.steps) * decisions.num_actions <= MOST_CELLS
 
 
-def _table_wins(decisions: Decisions, choices: Choices, pooled: Regressions) -> bool:
-    log, rows = decisions.log, Cells.of(decisions, choices).rows
+def _table_wins(decisions: Decisions, target: TargetPolicy, pooled: ModelLearner) -> bool:
+    log, rows = decisions.log, Cells.of(decisions, target).rows
     if not _fits(decisions):
         return True
     if log.private_share(log.states.discrete()) > PRIVATE_SHARE:
@@ -105,12 +112,12 @@ def _table_wins(decisions: Decisions, choices: Choices, pooled: Regressions) -> 
     values = model.solve(model.behaviour, np.zeros(rows.shape[0])).values
     ahead = values[rows.next_states]
     targets = model.attrition.targets(decisions.discounts, ahead, model.expected(ahead))
-    folds, inputs = decisions.folds[: len(log)], inputs_of(decisions, choices).table[: len(log)]
+    folds, inputs = decisions.folds[: len(log)], design_matrix(decisions, target).table[: len(log)]
     rival = cross_fit(pooled.outcomes, Sample(inputs, rows.actions, targets, rows.shape[1]), folds)
     return _table_loss(rows, targets, folds) <= TABLE_ALLOWANCE * rival.loss
 
 
-def _table_loss(rows: Rows, targets: np.ndarray, folds: np.ndarray) -> float:
+def _table_loss(rows: TabularLog, targets: np.ndarray, folds: np.ndarray) -> float:
     """The held-out squared error of each pair's mean, or failing that its state's."""
     loss = 0.0
     for fold in np.unique(folds):

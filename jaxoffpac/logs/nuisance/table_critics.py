@@ -15,16 +15,16 @@ from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.nuisance.critics import (
     ActionValues,
-    Choices,
     Coverage,
     Critics,
+    EstimatorValues,
     Learner,
-    Three,
+    TargetPolicy,
     Weighting,
     dense_rows,
     share_of,
 )
-from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Rows, Solution, normalised
+from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, Solution, TabularLog, normalised
 
 SUPPORT_BANDS = {"0": 0, "1": 1, "2-9": 2, "10-99": 10, "100-999": 100, "1,000+": 1_000}
 
@@ -32,23 +32,23 @@ SUPPORT_BANDS = {"0": 0, "1": 1, "2-9": 2, "10-99": 10, "100-999": 100, "1,000+"
 class Cells(NamedTuple):
     """The states of a table: those of the log, divided by the step and by what the policy does."""
 
-    rows: Rows
+    rows: TabularLog
     probs: np.ndarray
     """(cells, A)."""
     places: np.ndarray
     """(P,): each one's cell."""
 
     @classmethod
-    def of(cls, decisions: Decisions, choices: Choices) -> Self:
+    def of(cls, decisions: Decisions, target: TargetPolicy) -> Self:
         log, cells = decisions.log, decisions.places.discrete()
-        for division in (decisions.steps, choices.index * choices.is_shown):
+        for division in (decisions.steps, target.index * target.is_covariate):
             if division.any():
                 cells = crossed(cells, division)
         index = np.zeros(cells.max() + 1 + (log.censored is not None), int)
-        index[cells], ahead = choices.index, cells[decisions.ahead]
+        index[cells], ahead = target.index, cells[decisions.next_places]
         if log.censored is not None:  # They lead to one more cell, about which nothing is known.
             ahead[log.censored] = len(index) - 1
-        rows = Rows(
+        rows = TabularLog(
             (len(index), decisions.num_actions),
             cells[: len(log)],
             decisions.actions,
@@ -62,7 +62,7 @@ class Cells(NamedTuple):
             # The logging policy is valued with a single action.
             log.actions if decisions.num_actions == 1 else None,
         )
-        return cls(rows, choices.table[index], cells)
+        return cls(rows, target.table[index], cells)
 
     def masses(self, decisions: Decisions) -> np.ndarray:
         """(cells,): what each counts for as a start."""
@@ -72,16 +72,16 @@ class Cells(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tables:
+class TableLearner:
     steps: int
     """The most iterations that a solve may take."""
     with_history: Learner | None = None
     """What takes over where the past matters, which would divide the cells too finely."""
 
-    def critics(self, decisions: Decisions, choices: Choices) -> Critics:
+    def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
         if decisions.history and self.with_history:
-            return self.with_history.critics(decisions, choices)
-        cells = Cells.of(decisions, choices)
+            return self.with_history.critics(decisions, target)
+        cells = Cells.of(decisions, target)
         rows, model = cells.rows, EmpiricalModel(cells.rows, decisions.gamma)
         found = model.solve(cells.probs, cells.masses(decisions), self.steps)
         weights = found.flow.ravel()[rows.pairs] * model.shares
@@ -91,7 +91,7 @@ class Tables:
         # A row that returns to its state inflates its own weight, which would go with the row.
         loops = (rows.next_states == rows.states) & ~rows.terminated
         kept = 1 - loops * model.gamma * weights / np.maximum(found.visits[rows.states], 1e-300)
-        noise, typical = _fresh_errors(rows, model, found, errors, kept)
+        noise, typical = _out_of_sample_errors(rows, model, found, errors, kept)
 
         def contrasts(masses: sparse.csr_array) -> Iterator[Weighting]:
             for own in dense_rows(masses):
@@ -106,15 +106,15 @@ class Tables:
         masses = decisions.masses
         visits = masses * found.visits[rows.states] / np.bincount(rows.states, masses)[rows.states]
         logged = model.behaviour.ravel()[rows.pairs]
-        unknown = weights * (attrition.chances == 0)
-        coverage = _coverage(model.counts, found, share_of(attrition.chances == 0, weights))
+        unknown = weights * (attrition.p_complete == 0)
+        coverage = _coverage(model.counts, found, share_of(attrition.p_complete == 0, weights))
         return Critics(
             name="tables",
             values=found.values[cells.places],
-            taken=taken,
-            errors=errors,
+            q_logged=taken,
+            td_errors=errors,
             weights=weights,
-            noise=noise,
+            residuals=noise,
             visits=visits,
             ratios=cells.probs.ravel()[rows.pairs] / logged,
             attrition=attrition,
@@ -123,7 +123,7 @@ class Tables:
             coverage=coverage,
             contrasts=contrasts,
             # As if each unseen pair were known from one typical row.
-            unseen=typical
+            extra_errors=typical
             * (found.uncovered.ravel() + np.bincount(rows.pairs, unknown, found.q.size)),
             markov=True,
             tabular=True,
@@ -132,11 +132,13 @@ class Tables:
             converged=found.converged,
         )
 
-    def estimators(self, decisions: Decisions, choices: Choices, critics: Critics) -> Three | None:
+    def estimators(
+        self, decisions: Decisions, target: TargetPolicy, critics: Critics
+    ) -> EstimatorValues | None:
         """Tables from some folds, scored on the others. On their own rows all three are equal."""
         if decisions.history and self.with_history:
-            return self.with_history.estimators(decisions, choices, critics)
-        cells, gamma = Cells.of(decisions, choices), decisions.gamma
+            return self.with_history.estimators(decisions, target, critics)
+        cells, gamma = Cells.of(decisions, target), decisions.gamma
         even = decisions.folds[: len(decisions)] % 2 == 0
         if even.all():
             return None
@@ -152,11 +154,11 @@ class Tables:
             weights = normalised(found.flow.ravel()[scored.pairs] * other.shares) * found.flow.sum()
             direct, correction = found.values @ masses, weights @ found.td_errors(scored, gamma)
             estimates.append((direct, weights @ other.attrition.rewards, direct + correction))
-        return Three(*np.mean(estimates, 0).tolist())
+        return EstimatorValues(*np.mean(estimates, 0).tolist())
 
 
-def _fresh_errors(
-    rows: Rows, model: EmpiricalModel, found: Solution, errors: np.ndarray, kept: np.ndarray
+def _out_of_sample_errors(
+    rows: TabularLog, model: EmpiricalModel, found: Solution, errors: np.ndarray, kept: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """Each row's error as if it had not been fitted, and the size of a typical row's.
 
@@ -164,11 +166,11 @@ def _fresh_errors(
     where it has one. Those are measured from their state's mean instead.
     """
     state_means = (model.behaviour * found.q).sum(1, keepdims=True)
-    surprises = errors + (found.q - state_means).ravel()[rows.pairs]
+    deviations = errors + (found.q - state_means).ravel()[rows.pairs]
     leverages = model.shares * model.attrition.observed
     others = np.maximum(1 - leverages, 1e-12)
-    fresh = np.where(leverages < 1 - 1e-9, errors / np.sqrt(others), kept * surprises)
-    return fresh, float(np.mean(surprises**2)) ** 0.5
+    fresh = np.where(leverages < 1 - 1e-9, errors / np.sqrt(others), kept * deviations)
+    return fresh, float(np.mean(deviations**2)) ** 0.5
 
 
 def _coverage(counts: np.ndarray, found: Solution, unobserved: float) -> Coverage:

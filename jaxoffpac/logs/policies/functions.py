@@ -16,7 +16,7 @@ from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.labels import Labels, folded
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.policies.frames import Shown, row_of, shown_rows, with_donors
 from jaxoffpac.logs.policies.policy import ROUNDING
 from jaxoffpac.logs.reading.stages import NO_DECISION
@@ -77,26 +77,26 @@ def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> Rule:
     return rule
 
 
-def choices_of_rule(rule: Rule, decisions: Decisions) -> Choices:
-    def on(parts: Iterable[Shown]) -> Choices:
+def target_of_function(rule: Rule, decisions: Decisions) -> TargetPolicy:
+    def on(parts: Iterable[Shown]) -> TargetPolicy:
         found = [(part.places, _choices(rule, part, decisions)) for part in parts]
-        return dataclasses.replace(joined(found), looks_further=True)
+        return dataclasses.replace(joined(found), reads_unnamed=True)
 
-    def probe(names: Sequence[str], donors: np.ndarray) -> Choices:
+    def probe(names: Sequence[str], donors: np.ndarray) -> TargetPolicy:
         return on(with_donors(part, names, donors) for part in shown_rows(decisions))
 
     return dataclasses.replace(on(shown_rows(decisions)), probe=probe)
 
 
-def joined(parts: Sequence[tuple[np.ndarray, Choices]]) -> Choices:
+def joined(parts: Sequence[tuple[np.ndarray, TargetPolicy]]) -> TargetPolicy:
     """The choices at all places, from those at each part's."""
     index, start = np.empty(sum(len(places) for places, _ in parts), np.int64), 0
-    for places, choices in parts:
-        index[places], start = start + choices.index, start + len(choices.table)
-    return Choices(np.vstack([choices.table for _, choices in parts]), index)
+    for places, target in parts:
+        index[places], start = start + target.index, start + len(target.table)
+    return TargetPolicy(np.vstack([target.table for _, target in parts]), index)
 
 
-def _choices(rule: Rule, part: Shown, decisions: Decisions) -> Choices:
+def _choices(rule: Rule, part: Shown, decisions: Decisions) -> TargetPolicy:
     import pandas as pd
 
     schema, size = decisions.log.schema, len(part.frame)
@@ -124,7 +124,7 @@ def _choices(rule: Rule, part: Shown, decisions: Decisions) -> Choices:
         if (index < 0).any():
             raise InputError(f"The policy gives no action for {where(index < 0)}.")
         table = None
-    return Choices(*in_log_codes(list(labels), table, actions, index))
+    return TargetPolicy(*in_log_codes(list(labels), table, actions, index))
 
 
 def in_log_codes(
@@ -201,11 +201,11 @@ def _probabilities(
     return labels, table, index.ravel()
 
 
-def _quantities(answer: Any, actions: Labels, size: int) -> Choices:
+def _quantities(answer: Any, actions: Labels, size: int) -> TargetPolicy:
     width = len(actions.columns)
     if set(actions.columns) <= set(getattr(answer, "columns", ())):
         answer = answer[list(actions.columns)]
     shapes = (), (width,), (size, width), *[(size,)] * (width == 1)
     chosen = checks.numbers("The policy's actions", answer, *shapes)
     chosen = np.broadcast_to(chosen.reshape(-1, width if chosen.ndim else 1), (size, width))
-    return Choices(chosen, np.arange(size))
+    return TargetPolicy(chosen, np.arange(size))

@@ -6,42 +6,42 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.policies.frames import row_of
 from jaxoffpac.logs.policies.policy import ROUNDING
 from jaxoffpac.logs.reading.stages import NO_DECISION
 
 
-def permitted(choices: Choices, decisions: Decisions) -> Choices:
+def permitted(target: TargetPolicy, decisions: Decisions) -> TargetPolicy:
     """The choices as they count, unless they take an action that is barred."""
-    _check_allowed(choices := _where_due(choices, decisions), decisions)
-    return choices
+    _check_allowed(target := _where_due(target, decisions), decisions)
+    return target
 
 
-def _where_due(choices: Choices, decisions: Decisions) -> Choices:
+def _where_due(target: TargetPolicy, decisions: Decisions) -> TargetPolicy:
     """A trial's policy has no say where nothing but `NO_DECISION` is allowed."""
-    log, probe = decisions.log, choices.probe
+    log, probe = decisions.log, target.probe
     idle = np.arange(decisions.num_actions) == log.schema.actions.find([NO_DECISION])[0]
     if not (log.schema.stages and idle.any()):
-        return choices
+        return target
     is_idle = (log.allowed_at(decisions.places) == idle).all(1)
     return dataclasses.replace(
-        choices,
-        table=np.vstack([choices.table, idle]),
-        index=np.where(is_idle, len(choices.table), choices.index),
+        target,
+        table=np.vstack([target.table, idle]),
+        index=np.where(is_idle, len(target.table), target.index),
         probe=probe and (lambda names, donors: _where_due(probe(names, donors), decisions)),
     )
 
 
-def _check_allowed(choices: Choices, decisions: Decisions) -> None:
+def _check_allowed(target: TargetPolicy, decisions: Decisions) -> None:
     log, places = decisions.log, decisions.places
     if log.allowed is None or places.masks is None:
         return
-    size, reached = len(choices.table), _reachable(choices, decisions)
+    size, reached = len(target.table), _reachable(target, decisions)
     met, examples = np.unique(
-        places.masks[reached].astype(np.int64) * size + choices.index[reached], True
+        places.masks[reached].astype(np.int64) * size + target.index[reached], True
     )
-    if not (barred := (choices.table[met % size] > 0) & ~log.allowed[met // size]).any():
+    if not (barred := (target.table[met % size] > 0) & ~log.allowed[met // size]).any():
         return
     pair = np.where(barred.any(1), examples, len(reached)).argmin()
     place, action, schema = reached[examples[pair]], int(barred[pair].argmax()), log.schema
@@ -58,12 +58,12 @@ def _check_allowed(choices: Choices, decisions: Decisions) -> None:
     raise InputError(f"{taken} in {where}, which --allowed forbids.")
 
 
-def _reachable(choices: Choices, decisions: Decisions) -> np.ndarray:
+def _reachable(target: TargetPolicy, decisions: Decisions) -> np.ndarray:
     """The places that count. In a trial, none does after an action that the policy shuns."""
     log, size = decisions.log, len(decisions)
     if not log.schema.stages:
-        return np.arange(len(choices.index))
-    index = choices.index[:size]
-    shunned = (choices.table[index, log.actions] == 0) & (choices.unspent[index] < ROUNDING)
+        return np.arange(len(target.index))
+    index = target.index[:size]
+    shunned = (target.table[index, log.actions] == 0) & (target.behaviour_share[index] < ROUNDING)
     before = np.cumsum(shunned) - shunned
     return np.flatnonzero(before == before[log.first_rows][log.episodes])

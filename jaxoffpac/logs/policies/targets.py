@@ -14,7 +14,7 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.labels import Labels, folded
 from jaxoffpac.logs.data.log import Log, Schema, States, stage_numbers
 from jaxoffpac.logs.data.restriction import distinct_masks
-from jaxoffpac.logs.nuisance.critics import Choices
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.policies import functions
 from jaxoffpac.logs.policies.files import load_policy
@@ -31,7 +31,7 @@ from jaxoffpac.logs.reading.user_functions import column_named
 
 
 class Acting(NamedTuple):
-    choices: Choices
+    target: TargetPolicy
     omitted: np.ndarray | None = None
     """For each row of a table: whether the policy had no rule there, and so acts like the log."""
 
@@ -58,14 +58,14 @@ def acting(policy: Any, decisions: Decisions) -> Acting:
         case _ if hasattr(policy, "predict"):
             return acting(functions.classifier_rule(policy, decisions.log), decisions)
         case _ if callable(policy):
-            found = Acting(functions.choices_of_rule(policy, decisions))
+            found = Acting(functions.target_of_function(policy, decisions))
         case _ if hasattr(policy, "columns"):
             found = _of_table(_read_table(Table.of(policy), decisions.log), decisions)
         case _ if hasattr(policy, "index") and hasattr(policy, "dtype"):
             return acting(lambda _: policy, decisions)
         case _:
             found = _of_table(TablePolicy.from_array(policy), decisions)
-    return found._replace(choices=permitted(found.choices, decisions))
+    return found._replace(target=permitted(found.target, decisions))
 
 
 def always(action: Any, decisions: Decisions) -> Acting:
@@ -76,15 +76,15 @@ def always(action: Any, decisions: Decisions) -> Acting:
     if actions.texts:
         several = actions.combinations() is not None and len(parts) > 1
         label = tuple(parts) if several else action
-        choices = Choices(*functions.in_log_codes([label], None, actions, index))
+        target = TargetPolicy(*functions.in_log_codes([label], None, actions, index))
     else:
         try:
             chosen = checks.numbers("always", np.array([parts], float), (1, len(actions.columns)))
         except ValueError as error:
             names = ",".join(actions.columns)
             raise InputError(f"always is '{action}'; expected numbers for {names}.") from error
-        choices = Choices(chosen, index)
-    return Acting(permitted(choices, decisions))
+        target = TargetPolicy(chosen, index)
+    return Acting(permitted(target, decisions))
 
 
 def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
@@ -102,8 +102,8 @@ def _always_by_stage(action: Any, decisions: Decisions) -> Acting:
                 f"{', '.join(names)} with commas between."
             )
         action = dict(zip(names, parts, strict=True))
-    found = functions.choices_of_rule(functions.by_stage(action, decisions), decisions)
-    return Acting(permitted(Choices(found.table, found.index), decisions))
+    found = functions.target_of_function(functions.by_stage(action, decisions), decisions)
+    return Acting(permitted(TargetPolicy(found.table, found.index), decisions))
 
 
 def _read_table(table: Table, log: Log) -> TablePolicy:
@@ -158,7 +158,7 @@ def _of_table(policy: TablePolicy, decisions: Decisions) -> Acting:
         probs, listed, counts = probs[keys], listed[keys], counts[keys] * allowed
         probs = within(probs, allowed) if policy.restriction else probs
     probs = np.where(listed[:, None], probs, normalised(counts))
-    return Acting(Choices(probs, index, further), ~listed & counts.any(1))
+    return Acting(TargetPolicy(probs, index, further), ~listed & counts.any(1))
 
 
 def _by_mask(
@@ -178,27 +178,27 @@ def _by_mask(
     return index[examples], pairs, allowed[examples]
 
 
-def _of_stages(policy: StagedPolicy, decisions: Decisions) -> Choices:
+def _of_stages(policy: StagedPolicy, decisions: Decisions) -> TargetPolicy:
     log, names = decisions.log, [*policy.stages]
     if [folded(stage.action) for stage in log.schema.stages] != [*map(folded, names)]:
         raise InputError(f"The policy decides {', '.join(names)}. Name those with --stages.")
-    return choices_by_stage(dict(enumerate(policy.rules)), decisions)
+    return target_by_stage(dict(enumerate(policy.rules)), decisions)
 
 
-def choices_by_stage(rules: Mapping[int, Policy], decisions: Decisions) -> Choices:
+def target_by_stage(rules: Mapping[int, Policy], decisions: Decisions) -> TargetPolicy:
     """A stage that has no rule is left to the logging policy."""
     log, parts = decisions.log, []
     numbers = stage_numbers(log.schema, decisions.places)
     for number in np.unique(numbers).tolist():
         places = np.flatnonzero(numbers == number)
-        own = Choices(np.zeros((1, decisions.num_actions)), 0 * places)
+        own = TargetPolicy(np.zeros((1, decisions.num_actions)), 0 * places)
         if number in rules:
             own = _of_rule(rules[number], log, decisions.places[places])
         parts.append((places, own))
     return functions.joined(parts)
 
 
-def _of_rule(policy: Policy, log: Log, places: States) -> Choices:
+def _of_rule(policy: Policy, log: Log, places: States) -> TargetPolicy:
     own = policy.schema
     if bool(own.actions.texts) != bool(log.schema.actions.texts):
         kind = "labels" if own.actions.texts else "continuous: add --continuous-actions"
@@ -210,15 +210,17 @@ def _of_rule(policy: Policy, log: Log, places: States) -> Choices:
         states = States(None, _features_for(policy, log, places))
     if isinstance(policy, TreePolicy) and states.features is not None:
         index = policy.tree.actions(states.features)
-        return Choices(*functions.in_log_codes(labels, None, log.schema.actions, index))
+        return TargetPolicy(*functions.in_log_codes(labels, None, log.schema.actions, index))
     if labels or not isinstance(policy, NetworkPolicy):
         probs = policy.probs(states, policy.restriction and policy.restriction.in_log(log, places))
-        return Choices(*functions.in_log_codes(labels, probs, log.schema.actions, index))
+        return TargetPolicy(*functions.in_log_codes(labels, probs, log.schema.actions, index))
     if set(own.actions.columns) != set(names := log.schema.actions.columns):
         raise InputError(
             f"The policy acts on {', '.join(own.actions.columns)}. Name those with --action."
         )
-    return Choices(policy.quantities(states)[:, [*map(own.actions.columns.index, names)]], index)
+    return TargetPolicy(
+        policy.quantities(states)[:, [*map(own.actions.columns.index, names)]], index
+    )
 
 
 def _features_for(policy: Policy, log: Log, places: States) -> np.ndarray:

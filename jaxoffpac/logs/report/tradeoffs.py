@@ -27,7 +27,7 @@ def simplification(rules: Appraisal, trial: Trial) -> Section:
     assert full.report.value
     assert rules.report.value
     lead = full.report.value.estimate - rules.report.value.estimate
-    both = *full.surprises, *rules.surprises
+    both = *full.extremes, *rules.extremes
     paired = full.value.minus(rules.value)._replace(mean=lead)
     cost = paired.interval(trial.design.decisions.log.units, (min(both), max(both)))
     trusted = full.report.trusted and rules.report.trusted
@@ -49,8 +49,8 @@ def spending(budget: Budget, learned: Learned, everyone: Decisions, trial: Trial
     """How much of the budget is used, and with a `trial`, the gain under other caps."""
 
     def shares(policy: Policy) -> np.ndarray:
-        choices = acting(policy, everyone).choices
-        return np.average(choices.table[choices.index[: len(everyone)]], 0, everyone.log.masses)
+        target = acting(policy, everyone).target
+        return np.average(target.table[target.index[: len(everyone)]], 0, everyone.log.masses)
 
     used, blocks, entries = shares(learned.policy), [], {}
     for code, cap in budget.caps.items():

@@ -13,7 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import jaxoffpac as jo
 from jaxoffpac.logs.nuisance import cross_fitting
-from jaxoffpac.logs.nuisance.balancing import Flow, Functions, corrected
+from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, balance
 
 
 def holds(interval, truth):
@@ -41,8 +41,12 @@ def test_corrected_weights_solve_the_flow_equation(seed, gamma):
     rng = np.random.default_rng(seed)
     (logged, acting), (errors, weights) = rng.normal(size=(2, 60, 3)), rng.normal(size=(2, 60))
     starts, ahead, ones = rng.random(60), rng.integers(60, size=60), np.ones(60)
-    functions = Functions(*(sparse.csr_array(each).__getitem__ for each in (logged, acting)))
-    found = corrected(Flow(starts, ahead, gamma * ones, weights, ones, ones), functions, errors, 0)
+    functions = BalancedFunctions(
+        *(sparse.csr_array(each).__getitem__ for each in (logged, acting))
+    )
+    found = balance(
+        FlowEquation(starts, ahead, gamma * ones, weights, ones, ones), functions, errors, 0
+    )
     differences = logged - gamma * acting[ahead]
     assert (weights + found.weights) @ differences == pytest.approx(starts @ acting)
     assert (errors - found.explained) @ logged == pytest.approx(np.zeros(3), abs=1e-9)

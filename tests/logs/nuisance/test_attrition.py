@@ -11,8 +11,8 @@ import jaxoffpac as jo
 from jaxoffpac.logs.data.decisions import Decisions, find_horizon
 from jaxoffpac.logs.inference.scores import policy_value
 from jaxoffpac.logs.nuisance import bases
-from jaxoffpac.logs.nuisance.critics import Choices
-from jaxoffpac.logs.nuisance.model_critics import Regressions
+from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.nuisance.model_critics import ModelLearner
 
 
 def holds(interval, truth):
@@ -87,8 +87,8 @@ def test_the_score_is_right_if_the_model_of_outcomes_or_of_losses_is(monkeypatch
     )
     scores = v0 + 2 * first * (target - q0 + staying * 2 * second * (completed - q1))
 
-    learner = Regressions([Means(outcomes, False)], [Means(losses, True)], bases.straight, 0, True)
-    critics = learner.critics(decisions, Choices.everywhere(decisions, np.array([0.0, 1.0])))
+    learner = ModelLearner([Means(outcomes, False)], [Means(losses, True)], bases.straight, 0, True)
+    critics = learner.critics(decisions, TargetPolicy.everywhere(decisions, np.array([0.0, 1.0])))
     value, error = policy_value(decisions, critics), scores.std() / size**0.5
     assert value.mean == pytest.approx(scores.mean())
     assert value.standard_error(log.units) == pytest.approx(error, rel=0.05)
