@@ -1,13 +1,46 @@
 """A log's state and feature columns."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.encoder import UNSEEN, Column
-from jaxoffpac.logs.data.labels import Labels
-from jaxoffpac.logs.data.log import Schema, States
+from jaxoffpac.logs.data.log import Log, States
+from jaxoffpac.logs.predict import NUMBER, UNSEEN, Labels, Restriction, Schema, in_days
+
+
+class Column(NamedTuple):
+    """Numbers with NaN for a gap, or codes among `labels`."""
+
+    name: str
+    values: np.ndarray
+    labels: Labels | None = None
+    date_form: str | None = None
+    """If the numbers are dates or times, how they were written: see `in_days`."""
+
+    def numbers(self) -> np.ndarray:
+        """The values, or what their labels spell; NaN where that is no number."""
+        if self.labels is None:
+            return self.values
+        spelled = [
+            in_days(text, self.date_form) if self.date_form else _number(text)
+            for (text,) in self.labels.texts
+        ]
+        return np.array([*spelled, np.nan])[self.values.astype(int)]
+
+    def codes_in(self, labels: Labels) -> np.ndarray:
+        """Each value's code among other labels."""
+        if self.labels is not None:
+            return np.append(labels.find(self.labels.texts), UNSEEN)[self.values.astype(int)]
+        distinct, places = np.unique(self.values, return_inverse=True)
+        if self.date_form:
+            days = (in_days(text, self.date_form) for (text,) in labels.texts)
+            codes = {day: code for code, day in enumerate(days)}
+            found = [codes.get(value, UNSEEN) for value in distinct.tolist()]
+            return np.where(np.isnan(distinct), labels.find([""])[0], found)[places]
+        return labels.find("" if np.isnan(value) else value for value in distinct)[places]
 
 
 def feature_columns(schema: Schema, states: States) -> list[Column]:
@@ -46,27 +79,62 @@ def schema_of(columns: Sequence[Column], actions: Labels) -> Schema:
     return Schema(Labels((), ()), actions, names, tuple(filter(None, labels)), dates=dates)
 
 
-def recoded(
-    own: Schema, schema: Schema, states: States, needed: Sequence[str] | None = None
-) -> np.ndarray:
-    """(N, k): a policy's `own` features, in its codes, from states in a log's `schema`.
+class LogRows:
+    """Some of a log's states as the `Rows` that a policy reads, in the policy's own codes."""
 
-    Any that is not `needed` is NaN.
-    """
-    present = {column.name: column for column in named_columns(schema, states)}
-    features = np.full((len(states), len(own.features)), np.nan)
-    for name, values in zip(own.features, features.T, strict=True):
-        if needed is not None and name not in needed:
-            continue
-        if name not in present:
+    def __init__(self, log: Log, states: States, restriction: Restriction | None = None) -> None:
+        """The flags that a `restriction` asks for come from the log's action masks."""
+        self.schema, self.states = log.schema, states
+        self.flags: dict[str, np.ndarray] = {}
+        if restriction and restriction.flagged and log.allowed is not None:
+            allowed = np.pad(log.allowed_at(states), ((0, 0), (0, 1)))
+            codes = log.schema.actions.find(restriction.schema.actions.texts)
+            self.flags = flag_columns(restriction, allowed[:, codes])
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __contains__(self, column: str) -> bool:
+        return True  # So a policy asks for all its columns, and learns which one is not named.
+
+    def codes(self, labels: Labels, columns: Sequence[str]) -> np.ndarray:
+        return labels.find(self.schema.states.texts)[self.states.discrete()]
+
+    def feature(self, schema: Schema, name: str, column: str) -> np.ndarray:
+        if column in self.flags:
+            return self.flags[column]
+        if column not in self._columns:
             raise InputError(f"The policy needs the column '{name}'. Name it with --features.")
-        column, labels = present[name], own.categories_of(name)
-        if form := own.date_form(name):
-            column = column._replace(date_form=column.date_form or form)
-        values[:] = column.numbers() if labels is None else column.codes_in(labels)
-        if column.labels is not None and np.isnan(values).all():
+        found, labels = self._columns[column], schema.categories_of(name)
+        found = found._replace(date_form=found.date_form or schema.date_form(name))
+        values = found.numbers() if labels is None else found.codes_in(labels)
+        if found.labels is not None and np.isnan(values).all():
             raise InputError(f"The policy needs numbers in the column '{name}', which holds text.")
-    return features
+        return values
+
+    def columns(self, schema: Schema) -> list[Column]:
+        """All the features of another `schema`."""
+        features = np.empty((len(self), len(schema.features)))
+        for name, values in zip(schema.features, features.T, strict=True):
+            values[:] = self.feature(schema, name, name)
+        return feature_columns(schema, States(None, features))
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Column]:
+        return {column.name: column for column in named_columns(self.schema, self.states)}
+
+
+def flag_name(actions: Labels, code: int) -> str:
+    """Names match whatever their punctuation, so that of -1 or 0.5 is spelt out."""
+    label = actions.name(code).removesuffix(".0")
+    return "allowed_" + ("minus" + label[1:] if label[:1] == "-" else label).replace(".", "point")
+
+
+def flag_columns(restriction: Restriction, allowed: np.ndarray) -> dict[str, np.ndarray]:
+    """Those columns of (N, A) `allowed` that a flagged restriction reads, by name."""
+    schema = restriction.schema
+    named = ((flag_name(schema.actions, code), flags) for code, flags in enumerate(allowed.T))
+    return {name: flags for name, flags in named if name in schema.features}
 
 
 def stacked(columns: Sequence[Column], rows: int) -> np.ndarray:
@@ -85,3 +153,7 @@ def _in_order(column: Column) -> Column:
     spelled = column._replace(values=np.arange(len(labels))).numbers()
     is_ordered = len(np.unique(spelled)) == len(labels) > 2 and np.isfinite(spelled).all()
     return Column(column.name, column.numbers()) if is_ordered else column
+
+
+def _number(text: str) -> float:
+    return float(text) if NUMBER.fullmatch(text) else np.nan

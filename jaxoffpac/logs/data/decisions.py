@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.data.log import Log, States, marks
 
 FOLDS = 5

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.data.columns import feature_columns, state_columns
+from jaxoffpac.logs.data.columns import Column, feature_columns, state_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Coding, Column
+from jaxoffpac.logs.data.encoder import fit_coding
 from jaxoffpac.logs.data.log import PRIVATE_SHARE
 from jaxoffpac.logs.nuisance.critics import TargetPolicy
 
@@ -72,7 +72,7 @@ def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
     # Labels that are numbers may well be in order, as the bands of a measurement are.
     ordered = [Column(each.name, each.numbers()) for each in states if len(each.labels or ()) > 2]
     for column in columns + [each for each in ordered if not np.isnan(each.values).any()]:
-        block = Coding.of(column, min(most, _worth_modelling(column, decisions)))(column.values)
+        block = fit_coding(column, min(most, _worth_modelling(column, decisions)))(column.values)
         if column.labels is None:
             for values in block.T:
                 add_numbers(values)

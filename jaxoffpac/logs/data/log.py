@@ -3,18 +3,16 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import Labels
+from jaxoffpac.logs.predict import Restriction, Schema
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from jaxoffpac.logs.data.restriction import Restriction
 
 MIN_EPISODES = 20
 BLOCKS = 50
@@ -79,58 +77,6 @@ class States:
         return self.codes
 
 
-class Stage(NamedTuple):
-    """One decision of a trial that has a row for each person."""
-
-    action: str
-    """The column of its action. Later stages have it as a feature."""
-    history: int
-    """How many of the first features are known when it is decided. The others are gaps."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """What a log, and so a policy for it, calls its states and actions."""
-
-    states: Labels
-    """Without columns if the states have features only, or if there is just one, unnamed."""
-    actions: Labels
-    """Without texts if the actions are continuous: then it has a column per dimension."""
-    features: tuple[str, ...] = ()
-    categories: tuple[Labels, ...] = ()
-    """One for each feature that is text. An empty cell has the empty label."""
-    stages: tuple[Stage, ...] = ()
-    """With them, the first feature is the stage's number, from 1."""
-    dates: tuple[tuple[str, str], ...] = ()
-    """Each feature that is a date or a time of day, with the form in which it was written."""
-
-    @classmethod
-    def from_json(cls, saved: Mapping) -> Self:
-        states, actions, *categories = map(
-            Labels.from_json, (saved["states"], saved["actions"], *saved.get("categories", ()))
-        )
-        stages = tuple(Stage(*each) for each in saved.get("stages", ()))
-        dates = tuple((name, form) for name, form in saved.get("dates", ()))
-        return cls(states, actions, tuple(saved["features"]), tuple(categories), stages, dates)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """(states, actions); 0 for whichever is not discrete."""
-        return len(self.states), len(self.actions)
-
-    def categories_of(self, feature: str) -> Labels | None:
-        return next((each for each in self.categories if each.columns[0] == feature), None)
-
-    def date_form(self, feature: str) -> str | None:
-        return dict(self.dates).get(feature)
-
-    def only(self, features: Sequence[str]) -> "Schema":
-        """The actions and some features, without states or stages."""
-        categories = tuple(each for each in self.categories if each.columns[0] in features)
-        dates = tuple(each for each in self.dates if each[0] in features)
-        return Schema(Labels((), ()), self.actions, tuple(features), categories, dates=dates)
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Log:
     """Logged transitions, sorted by episode and time. Build one with `read_log`."""
@@ -174,7 +120,7 @@ class Log:
     censored: np.ndarray | None = None
     """(N,): the rows after which an episode was cut, with its next state unobserved."""
     minimise: bool = False
-    restrictions: "tuple[Restriction, ...]" = ()
+    restrictions: tuple[Restriction, ...] = ()
     """What `allowed` follows from: one for each stage, or else a single one."""
 
     def __len__(self) -> int:

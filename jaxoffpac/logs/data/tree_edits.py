@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
+from jaxoffpac.logs.predict import Leaf, Question, Split, Tree
 
 Possible = Mapping[int, np.ndarray]
 """For each column, a value from every cell that the answers so far leave open."""

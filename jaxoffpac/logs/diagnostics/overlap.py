@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.data.columns import named_columns
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.regression_tree import MOST_SEARCHED_CELLS
 from jaxoffpac.logs.nuisance.critics import Coverage, Critics, TargetPolicy, arrivals, share_of

@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.columns import named_columns
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import step_numbers
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.policies.files import FOLDER
-from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.policies.policy import FOLDER, Policy
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.storage import manifests
 

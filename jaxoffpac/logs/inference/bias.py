@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.data.columns import crossed
+from jaxoffpac.logs.data.columns import Column, crossed
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.inference import directions
 from jaxoffpac.logs.inference.directions import MOST_SCREENED_ROWS, Direction, Errors, Nuisances
 from jaxoffpac.logs.inference.score_tests import ScoreTest, bonferroni, group_test, trend_test

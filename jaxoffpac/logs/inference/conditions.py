@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
+from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.data.dates import readable
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.spreadsheets import NUMBER
 
 MOST_LISTED = 6

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxoffpac.logs.data.columns import feature_columns
+from jaxoffpac.logs.data.columns import Column, feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test
 from jaxoffpac.logs.nuisance.adjustment import by_stage, has_known_weights, named_functions
 from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, scaled

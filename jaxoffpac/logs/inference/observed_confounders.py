@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.data.columns import named_columns
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test, commonest
 

@@ -6,8 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxoffpac.logs.data.columns import named_columns
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.score_tests import clustered_group_test
@@ -34,7 +33,7 @@ class Part(NamedTuple):
         return "; ".join(each.text(self.rows) for each in self.conditions) or "everywhere"
 
 
-class Split(NamedTuple):
+class Cut(NamedTuple):
     explained: float
     """The fall in the squared error, less what the best of so many tries would give by chance."""
     log_tries: float
@@ -70,7 +69,7 @@ class Search:
         """Groups within which `actions`, (searched, k), are alike."""
         enough = max(WORTHWHILE * len(actions) * actions.var(0).sum(), 1e-9)
 
-        def split(part: Part) -> Split | None:
+        def split(part: Part) -> Cut | None:
             if len(part.searched) * actions[part.searched].var(0).sum() < enough:
                 return None
             best = self._best(part.searched, actions, LEAST_BY_ACTION)
@@ -85,7 +84,7 @@ class Search:
         """`parts`, divided wherever the searched rows' `gains` clearly differ within one."""
         log_level = np.log(SPLIT_LEVEL / len(parts) / (len(self.levels) or 1))
 
-        def split(part: Part) -> Split | None:
+        def split(part: Part) -> Cut | None:
             rows, own = self.sample[part.searched], gains[part.searched]
             best = self._best(part.searched, gains[:, None], LEAST_BY_GAIN)
             if not best or best.explained <= 1e-9 * len(gains) * np.mean(gains**2):
@@ -97,7 +96,7 @@ class Search:
 
         return self._grown(parts, split)
 
-    def _grown(self, parts: list[Part], split: Callable[[Part], Split | None]) -> list[Part]:
+    def _grown(self, parts: list[Part], split: Callable[[Part], Cut | None]) -> list[Part]:
         parts, splits = list(parts), [split(part) for part in parts]
         while len(parts) < MOST_GROUPS and any(splits):
             at, (*_, sides) = max(
@@ -116,7 +115,7 @@ class Search:
 
     def _best(
         self, searched: np.ndarray, targets: np.ndarray, least: tuple[int, float]
-    ) -> Split | None:
+    ) -> Cut | None:
         fewest = max(least[0], least[1] * len(self.sample))
         centred = targets[searched] - targets[searched].mean(0)
         splits = (
@@ -124,9 +123,7 @@ class Search:
         )
         return max(splits, key=lambda each: each.explained, default=None)
 
-    def _best_of_pair(
-        self, searched: np.ndarray, targets: np.ndarray, enough: float
-    ) -> Split | None:
+    def _best_of_pair(self, searched: np.ndarray, targets: np.ndarray, enough: float) -> Cut | None:
         """A split that shows only within one half of another column, as in an exclusive or."""
         few, found = searched[:PAIRED_ROWS], []
         for _, _, places in self.levels[:MOST_PAIRED_COLUMNS]:
@@ -139,7 +136,7 @@ class Search:
 
 def _splits(
     levels: Levels, searched: np.ndarray, centred: np.ndarray, fewest: float
-) -> Iterator[Split]:
+) -> Iterator[Cut]:
     """The best cut of each way to put a column's values in a row."""
     column, places, size = levels.column, levels.places[searched], len(levels.distinct)
     counts = np.bincount(places, minlength=size)
@@ -161,7 +158,7 @@ def _splits(
         if falls.any():
             cut = int(falls.argmax()) + 1
             explained = falls.max() - 2 * log_tries * centred.var(0).max()
-            yield Split(explained, log_tries, _sides(column, *np.split(values[order], [cut])))
+            yield Cut(explained, log_tries, _sides(column, *np.split(values[order], [cut])))
 
 
 def _sides(column: Column, left: np.ndarray, right: np.ndarray) -> tuple[Condition, Condition]:

@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxoffpac.logs.policies.network_policy import hidden_layers
+from jaxoffpac.logs.learning.export import hidden_layers
 from jaxoffpac.models.networks import apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 

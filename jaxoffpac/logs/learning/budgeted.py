@@ -3,23 +3,23 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from scipy import special
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.log import Log, Schema
+from jaxoffpac.logs.data.encoder import Encoder
+from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.learning import policy_classes
 from jaxoffpac.logs.learning.budget import Budget
+from jaxoffpac.logs.learning.export import network_policy
 from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.learning.views import View
 from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
-from jaxoffpac.logs.policies.network_policy import mlp_outputs
-from jaxoffpac.logs.policies.policy import Policy, TablePolicy
-from jaxoffpac.models.observed_policy import ObservedPolicy
+from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.policies.table_policy import TablePolicy
+from jaxoffpac.logs.predict import Network, Schema
 
 # A constant policy spends a budget at random, so little is lost if a richer class was just lucky.
 STRICTNESS = 0.3
@@ -35,24 +35,23 @@ def learn_within_budget(
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
     target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
-    learner, view = choose_learner(wanted, decisions, target, settings.critic_steps), View.of(log)
+    learner, encoder = (
+        choose_learner(wanted, decisions, target, settings.critic_steps),
+        Encoder.of(log),
+    )
     critics = learner.critics(decisions, target)
     scores = Scores.of(decisions, target, critics, settings)
     pools = not critics.tabular and log.allowed is None and len(log.schema.states.columns) > 1
     if networks or pools:
-        inputs = view.inputs(log.states)
-        fits = [
-            *policy_classes.network_fits(
-                inputs, view.scaling(inputs), scores, ascent, False, budget
-            )
-        ]
+        inputs = encoder(log.states)
+        fits = [*policy_classes.network_fits(inputs, scores, ascent, False, budget)]
     else:
         fits = [_table_fit(log, scores, settings, budget, kind) for kind in ("constant", "table")]
     fit = policy_classes.simplest_best(fits, log.units, STRICTNESS)
 
     used = settings.only("min_count", "caution", "estimator")
     if fit.network:
-        spender = _network_spender(whole, view, fit.network)
+        spender = _network_spender(whole, encoder, fit.network)
         used |= ascent.only("kl_penalty", "hidden", "steps", "actor_step")
     else:
         spender = _table_spender(whole, _table_logits(log, scores, settings, fit.kind))
@@ -61,14 +60,13 @@ def learn_within_budget(
     return Learned(policy, fit.kind, used, alternatives=tuple(others))
 
 
-def _network_spender(whole: Log, view: View, network: ObservedPolicy) -> Spender:
-    params = jax.device_get(network.initial)
-    logits = mlp_outputs(params, network.scaling(view.inputs(whole.states)))
-    logits = np.where(whole.allowed_at(whole.states), logits, -np.inf)
+def _network_spender(whole: Log, encoder: Encoder, network: Network) -> Spender:
+    logits = np.where(whole.allowed_at(whole.states), network(encoder(whole.states)), -np.inf)
+    *hidden, (kernel, bias) = network.layers
 
     def spent(budget: Budget) -> Policy:
-        priced = params | {"bias": params["bias"] - budget.prices(logits, whole.masses)}
-        return view.policy(network.replace(initial=priced), whole)
+        priced = kernel, bias - budget.prices(logits, whole.masses)
+        return network_policy(network._replace(layers=[*hidden, priced]), encoder, whole)
 
     return spent
 

@@ -6,9 +6,10 @@ import numpy as np
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log, States
+from jaxoffpac.logs.learning.export import network_policy, numpy_network
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.learning.views import View
 from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
@@ -28,10 +29,10 @@ def learn_network(
     """A policy for the actions of `whole`, from its training part `decisions`."""
     log, (rewards, weights) = decisions.log, _completed(decisions, wanted, settings)
     settings, network = settings.completed(**DEFAULTS), MLP(settings.hidden)
-    view = View.of(log) if log.schema.features else None
+    encoder = Encoder.of(log) if log.schema.features else None
 
     def observed(states: States) -> np.ndarray:
-        return view.inputs(states) if view else one_hot(states.discrete(), len(log.schema.states))
+        return encoder(states) if encoder else one_hot(states.discrete(), len(log.schema.states))
 
     data = Experience.from_arrays(
         observed(log.states),
@@ -68,8 +69,10 @@ def learn_network(
     )
     if result.diverged.any():
         raise InputError("Training diverged. Lower --critic-step or --actor-step.")
-    learned = clone.replace(initial=jax.tree.map(lambda leaf: leaf[0], result.params))
-    policy = view.policy(learned, log) if view else NetworkPolicy(log.schema, learned)
+    learned = numpy_network(clone, jax.tree.map(lambda leaf: leaf[0], result.params))
+    policy = (
+        network_policy(learned, encoder, log) if encoder else NetworkPolicy(log.schema, learned)
+    )
     return Learned(policy, "network", settings.only("hidden", "kl_penalty", "estimator", *DEFAULTS))
 
 

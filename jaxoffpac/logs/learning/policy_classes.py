@@ -12,11 +12,12 @@ from jaxoffpac.logs.data.decisions import FOLDS
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.learning.ascent import BATCH_SIZE, Scored, ascend
 from jaxoffpac.logs.learning.budget import Budget
+from jaxoffpac.logs.learning.export import numpy_network
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Training
 from jaxoffpac.logs.learning.support import round_up
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
-from jaxoffpac.logs.policies.network_policy import mlp_outputs
+from jaxoffpac.logs.predict import Network
 from jaxoffpac.models.heads import Categorical
 from jaxoffpac.models.networks import MLP, Scaling
 from jaxoffpac.models.observed_policy import ObservedPolicy
@@ -35,7 +36,7 @@ class PolicyFit(NamedTuple):
     kind: str
     worth: np.ndarray
     """(N,): each row's score under the policy that was fitted without its fold."""
-    network: ObservedPolicy | None = None
+    network: Network | None = None
     """Fitted to all the rows. A table is left to `learn_table`."""
 
 
@@ -73,9 +74,14 @@ def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> Pol
     return PolicyFit("constant" if pooled else "table", scores.shares * worth)
 
 
+def policy_scaling(inputs: np.ndarray) -> Scaling:
+    """Standardising, but for indicators, of which a rare one would become huge."""
+    scaling, binary = Scaling.of(inputs), ((inputs == 0) | (inputs == 1)).all(0)
+    return scaling.replace(spread=np.where(binary, 0.5, scaling.spread))
+
+
 def network_fits(
     inputs: np.ndarray,
-    scaling: Scaling,
     scores: Scores,
     settings: Training,
     constant_only: bool,
@@ -85,7 +91,7 @@ def network_fits(
 
     They are judged within any `budget`, and returned without its prices.
     """
-    inputs, penalty = scaling(inputs).astype(np.float32), settings.kl_penalty or 0.0
+    scaling, penalty = policy_scaling(inputs), settings.kl_penalty or 0.0
     scores = scores._replace(gains=scores.gains + penalty * scores.log_behaviour)
     gains, allowed = scores.leads(), scores.allowed
     means = np.array([scores.overall(fold) for fold in range(FOLDS + 1)])
@@ -102,17 +108,17 @@ def network_fits(
         """From the parameters without each fold, and last those from all rows."""
         runs = [r | {"bias": r["bias"] + o / entropy} for r, o in zip(runs, overall, strict=True)]
         runs = [each | {n: sharpening * each[n] for n in ("kernel", "bias")} for each in runs]
-        worth = np.zeros(size)
+        networks, worth = [numpy_network(policy, each) for each in runs], np.zeros(size)
         for fold in np.unique(scores.folds):
             held = scores.folds == fold
-            logits = np.where(allowed[held], mlp_outputs(runs[fold], inputs[held]), -np.inf)
+            logits = np.where(allowed[held], networks[fold](inputs[held]), -np.inf)
             probs = (
                 budget.probs(logits, scores.shares[held]) if budget else special.softmax(logits, 1)
             )
             worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
         if not np.isfinite(worth).all():
             raise InputError("Training diverged. Lower --actor-step.")
-        return PolicyFit(kind, scores.shares * worth, policy.replace(initial=runs[-1]))
+        return PolicyFit(kind, scores.shares * worth, networks[-1])
 
     linear = ObservedPolicy.build(MLP(()), head, scaling)
     blank = jax.device_get(linear.initial)
@@ -123,7 +129,13 @@ def network_fits(
     def padded(array: np.ndarray) -> np.ndarray:
         return np.resize(array, (round_up(size), *array.shape[1:]))
 
-    parts = inputs, leads / entropy, allowed, scores.shares, scores.folds
+    parts = (
+        scaling(inputs).astype(np.float32),
+        leads / entropy,
+        allowed,
+        scores.shares,
+        scores.folds,
+    )
     rows = Scored._make([*map(padded, parts), size])
     error = spread / entropy / (head.outputs * size) ** 0.5
     classes = [("linear", linear, LINEAR_PENALTIES)]

@@ -2,21 +2,20 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import FEW_STEPS, Decisions
+from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.learning import policy_classes
+from jaxoffpac.logs.learning.export import network_policy
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.tables import learn_table
-from jaxoffpac.logs.learning.views import View
 from jaxoffpac.logs.nuisance.critics import Critics, Learner, TargetPolicy
 from jaxoffpac.logs.nuisance.model_critics import rare_actions
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
-from jaxoffpac.logs.policies.network_policy import mlp_outputs
-from jaxoffpac.logs.policies.portable.arithmetic import softmax
+from jaxoffpac.logs.predict import softmax
 
 MOST_ROWS = 200_000
 STEPS = 600, 3_000
@@ -39,15 +38,18 @@ def learn_from_scores(
     decisions = thinned(decisions, settings.seed) if networks else decisions
     log, ascent = decisions.log, for_ascent(settings, len(decisions))
     target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
-    learner, view = choose_learner(wanted, decisions, target, settings.critic_steps), View.of(log)
+    learner, encoder = (
+        choose_learner(wanted, decisions, target, settings.critic_steps),
+        Encoder.of(log),
+    )
 
     def improved(target: TargetPolicy) -> tuple[policy_classes.PolicyFit, Scores, Critics]:
         critics = learner.critics(decisions, target)
         scores, fits = Scores.of(decisions, target, critics, settings), []
-        if networks or (not critics.tabular and log.allowed is None and view.codings):
-            inputs = view.inputs(log.states)
+        if networks or (not critics.tabular and log.allowed is None and encoder.codings):
+            inputs = encoder(log.states)
             alone = not networks and len(log.schema.states.columns) == 1
-            fits += policy_classes.network_fits(inputs, view.scaling(inputs), scores, ascent, alone)
+            fits += policy_classes.network_fits(inputs, scores, ascent, alone)
         else:
             fits.append(policy_classes.table_fit(log, scores, settings, pooled=True))
         if not networks:
@@ -62,9 +64,7 @@ def learn_from_scores(
     fit, scores, critics = improved(target)
     for _ in range(rounds):
         if network := fit.network:
-            inputs = network.scaling(view.inputs(decisions.places))
-            logits = mlp_outputs(jax.device_get(network.initial), inputs)
-            table = softmax(logits, log.allowed_at(decisions.places))
+            table = softmax(network(encoder(decisions.places)), log.allowed_at(decisions.places))
             index = np.arange(len(table))
         else:
             table = policy_classes.greedy_table(
@@ -75,7 +75,9 @@ def learn_from_scores(
 
     if fit.network:
         return Learned(
-            view.policy(fit.network, log), fit.kind, ascent.only(*policy_classes.SETTINGS)
+            network_policy(fit.network, encoder, log),
+            fit.kind,
+            ascent.only(*policy_classes.SETTINGS),
         )
     # A table's own training sees each pair's worth as the mean reward of a one-step log.
     pairs, values = log.pairs, np.broadcast_to(_values(log, scores, fit), log.schema.shape)

@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxoffpac.logs.data.encoder import Column
-from jaxoffpac.logs.policies.portable.trees import Question
+from jaxoffpac.logs.data.columns import Column
+from jaxoffpac.logs.predict import Question
 
 # Up to so many categories, every subset is a candidate. Of numbers, each value is.
 FEW_CATEGORIES, FEW_VALUES = 6, 12

@@ -10,7 +10,7 @@ from jaxoffpac.logs.data import tree_edits
 from jaxoffpac.logs.data.columns import rule_columns, schema_of
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.data.restriction import distinct_masks
+from jaxoffpac.logs.data.restriction import distinct_masks, limiting_columns
 from jaxoffpac.logs.learning.policy_iteration import thinned
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
@@ -52,7 +52,7 @@ def rules_for(log: Log, scores: Scores, settings: Training) -> Learned:
     cost = QUESTION_COST * float(np.linalg.norm(noise)) - 1e-9 * gains.sum()
 
     restriction = next(iter(log.restrictions), None)
-    limiting = restriction.columns(log, log.states) if restriction else []
+    limiting = limiting_columns(restriction, log, log.states) if restriction else []
     named = {each.name: each for each in (*rule_columns(log.schema, log.states), *limiting)}
     columns, names = [*named.values()], tuple(named)
     tree = Search(cost, settings.min_count).tree(columns, gains, settings.rules or 0)

@@ -1,13 +1,14 @@
 """A rule for each stage of a trial, by backward induction on the doubly robust scores."""
 
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.learning import policy_classes
+from jaxoffpac.logs.learning.export import network_policy
 from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
 from jaxoffpac.logs.learning.rules import rules_for
 from jaxoffpac.logs.learning.scores import Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.learning.views import View
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
@@ -44,11 +45,11 @@ def _rule(stage: Log, scores: Scores, settings: Training) -> Learned:
         return rules_for(stage, scores, settings)
     if not stage.schema.features:
         return rules_for(stage, scores, settings)._replace(kind="constant")
-    view, ascent = View.of(stage), for_ascent(settings, len(stage))
-    inputs = view.inputs(stage.states)
-    fits = policy_classes.network_fits(
-        inputs, view.scaling(inputs), scores, ascent, constant_only=False
-    )
+    encoder, ascent = Encoder.of(stage), for_ascent(settings, len(stage))
+    inputs = encoder(stage.states)
+    fits = policy_classes.network_fits(inputs, scores, ascent, constant_only=False)
     fit = policy_classes.simplest_best([*fits], stage.units)
     assert fit.network
-    return Learned(view.policy(fit.network, stage), fit.kind, ascent.only(*policy_classes.SETTINGS))
+    return Learned(
+        network_policy(fit.network, encoder, stage), fit.kind, ascent.only(*policy_classes.SETTINGS)
+    )

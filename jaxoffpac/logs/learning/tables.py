@@ -7,11 +7,12 @@ import optax
 
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log, Schema
+from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.support import SupportedProblem
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
-from jaxoffpac.logs.policies.policy import TablePolicy
+from jaxoffpac.logs.policies.table_policy import TablePolicy
+from jaxoffpac.logs.predict import Schema
 from jaxoffpac.sweeps import sweep
 
 BATCH_SIZES = 256, 65_536

@@ -12,15 +12,15 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.learning.questions import Candidates, is_exact
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
+from jaxoffpac.logs.predict import Leaf, Question, Split, Tree
 
 MOST_COLUMNS = 60
 # The bins of all columns together, and the range for one.
 ALL_BINS, BINS = 640, (8, 64)
 # The share of a question's cost that a rounder number in it is worth.
-ROUNDING = 0.05
+ROUNDING_COST = 0.05
 
 
 class Bins(NamedTuple):
@@ -133,7 +133,7 @@ class Search:
             place = np.searchsorted(cuts, cut, "right") - 1
             # A row at the cut must not change sides with the type that it is stored in.
             safe = is_exact(cut) or not np.isclose(cuts, cut, rtol=1e-6, atol=0).any()
-            if place >= 0 and safe and worth[place] >= worth[at] - ROUNDING * self.cost:
+            if place >= 0 and safe and worth[place] >= worth[at] - ROUNDING_COST * self.cost:
                 return cut
         return float(cuts[at])
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxoffpac.logs.data.columns import feature_columns
+from jaxoffpac.logs.data.columns import Column, feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Column
 from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, effective_size
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
 

@@ -10,7 +10,6 @@ from scipy.sparse import csgraph, linalg
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.nuisance.critics import Attrition
-from jaxoffpac.logs.policies.portable.standalone import Rows
 
 TOLERANCE = 1e-12
 RESTART = 100
@@ -48,10 +47,9 @@ class TabularLog(NamedTuple):
         masses = np.ones(len(self.states)) if self.propensities is None else 1 / self.propensities
         return masses if self.sampling_weights is None else masses * self.sampling_weights
 
-    def select(self, chosen: np.ndarray) -> "Rows":
-        return TabularLog(
-            self.shape, *(each if each is None else each[chosen] for each in self[1:])
-        )  # pyright: ignore
+    def select(self, chosen: np.ndarray) -> "TabularLog":
+        parts = (each if each is None else each[chosen] for each in self[1:])
+        return TabularLog(self.shape, *parts)  # pyright: ignore
 
     def attrition(self) -> tuple[Attrition, Callable[[np.ndarray], np.ndarray]]:
         """By saturated models, and from the next states' values to those that were expected."""

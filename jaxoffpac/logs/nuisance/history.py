@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxoffpac.logs.data.columns import named_columns
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.data.design import design_matrix
-from jaxoffpac.logs.data.encoder import UNSEEN, Column
 from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import Linear
+from jaxoffpac.logs.predict import UNSEEN
 
 MOST_ACTIONS, MOST_COLUMNS = 4, 12
 # A mean of few residuals is shrunk towards 0, as if it had so many more.

@@ -30,7 +30,6 @@ from jaxoffpac.logs.nuisance.critics import (
 from jaxoffpac.logs.nuisance.cross_fitting import Candidate, FitCache, Sample, chunks, cross_fit
 from jaxoffpac.logs.nuisance.linear_critics import solve_linear_critics
 from jaxoffpac.logs.nuisance.propensities import probabilities
-from jaxoffpac.logs.policies.policy import Policy
 
 MOST_CELLS = 2 * 10**8
 # An action is uncovered where the log gives it less than this share of its overall frequency,
@@ -190,7 +189,7 @@ class ModelLearner:
         )
 
     def _fitted_q_evaluation(
-        self, policy: "Policy", lost: AttritionModels, attrition: Attrition
+        self, policy: "CompletedPolicy", lost: AttritionModels, attrition: Attrition
     ) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
         """Q, Qbar and the expected Qbar ahead, one step at a time from the last."""
         decisions, parts, names = lost.decisions, [], []

@@ -136,7 +136,7 @@ class Regressor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Network:
+class Perceptron:
     """Two hidden layers, stopped early."""
 
     name = "network"

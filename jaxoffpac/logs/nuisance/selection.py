@@ -15,7 +15,7 @@ from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog
 from jaxoffpac.logs.nuisance.model_critics import MOST_CELLS, ModelLearner
-from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Network, Regressor, Trees
+from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Perceptron, Regressor, Trees
 from jaxoffpac.logs.nuisance.propensities import (
     BoostedClassifier,
     Classifier,
@@ -76,7 +76,7 @@ def choose_learner(
         case "trees":
             return dataclasses.replace(pooled, outcomes=[trees])
         case "network":
-            return dataclasses.replace(pooled, outcomes=[Network(rounds)])
+            return dataclasses.replace(pooled, outcomes=[Perceptron(rounds)])
         case None | str():
             if not (_is_tabular(decisions.log) and _table_wins(decisions, target, pooled)):
                 return pooled

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column
 
 # Close together in the tails, since a policy may dwell where the log is thin.
 KNOTS = 0, 0.02, 0.15, 0.5, 0.85, 0.98, 1

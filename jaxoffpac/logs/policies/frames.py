@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.columns import named_columns
-from jaxoffpac.logs.data.dates import ISO, TIME_OF_DAY
+from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.encoder import Column
-from jaxoffpac.logs.data.labels import folded
 from jaxoffpac.logs.data.log import stage_numbers
+from jaxoffpac.logs.predict import ISO, TIME_OF_DAY, folded
 from jaxoffpac.logs.reading.stages import rows_at_stage
 from jaxoffpac.logs.reading.user_functions import column_named
 

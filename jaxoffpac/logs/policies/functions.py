@@ -14,27 +14,27 @@ from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.labels import Labels, folded
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.policies.frames import Shown, row_of, shown_rows, with_donors
 from jaxoffpac.logs.policies.policy import ROUNDING
+from jaxoffpac.logs.predict import Labels, folded
 from jaxoffpac.logs.reading.stages import NO_DECISION
 from jaxoffpac.logs.reading.user_functions import answer_for, column_named
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Rule = Callable[["pd.DataFrame"], Any]
+RowFunction = Callable[["pd.DataFrame"], Any]
 """From rows to an action for all, one for each, or a column of probabilities for each action."""
 TRUTHS = ("0", "1"), ("false", "true"), ("no", "yes"), ("No", "Yes")
 
 
-def column_rule(name: str) -> Rule:
+def column_rule(name: str) -> RowFunction:
     return lambda frame: frame[column_named(frame, name)]
 
 
-def classifier_rule(classifier: Any, log: Log) -> Rule:
+def classifier_rule(classifier: Any, log: Log) -> RowFunction:
     """Its predicted labels, from the columns that it was fitted to, or else the log's features."""
     named = named_columns(log.schema, log.states[np.arange(1)])
     fitted_to = getattr(classifier, "feature_names_in_", None)
@@ -55,7 +55,7 @@ def classifier_rule(classifier: Any, log: Log) -> Rule:
     return rule
 
 
-def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> Rule:
+def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> RowFunction:
     """From each stage's action column to an action, a function or a classifier."""
     schema, own = decisions.log.schema, {folded(name): rule for name, rule in rules.items()}
     names = [stage.action for stage in schema.stages]
@@ -77,7 +77,7 @@ def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> Rule:
     return rule
 
 
-def target_of_function(rule: Rule, decisions: Decisions) -> TargetPolicy:
+def target_of_function(rule: RowFunction, decisions: Decisions) -> TargetPolicy:
     def on(parts: Iterable[Shown]) -> TargetPolicy:
         found = [(part.places, _choices(rule, part, decisions)) for part in parts]
         return dataclasses.replace(joined(found), reads_unnamed=True)
@@ -96,7 +96,7 @@ def joined(parts: Sequence[tuple[np.ndarray, TargetPolicy]]) -> TargetPolicy:
     return TargetPolicy(np.vstack([target.table for _, target in parts]), index)
 
 
-def _choices(rule: Rule, part: Shown, decisions: Decisions) -> TargetPolicy:
+def _choices(rule: RowFunction, part: Shown, decisions: Decisions) -> TargetPolicy:
     import pandas as pd
 
     schema, size = decisions.log.schema, len(part.frame)

@@ -1,24 +1,24 @@
-"""Policies that speak a log's own labels."""
+"""What the package adds to the rules of `predict.py`: any kind of table as input, and saving."""
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, Self, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxoffpac import checks
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import Labels
-from jaxoffpac.logs.data.log import Schema, States, Storage
-from jaxoffpac.logs.data.restriction import Restriction
-from jaxoffpac.logs.policies.portable.arithmetic import chosen, within
-from jaxoffpac.logs.reading import columns
-from jaxoffpac.logs.reading.layout import Tabular
-from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_PAIRS, MAX_STATES
+from jaxoffpac.logs.data.log import States
+from jaxoffpac.logs.policies.method import method
+from jaxoffpac.logs.policies.table_rows import TableRows
+from jaxoffpac.logs.predict import PlainRows, Predictions, Rows, Rule
+from jaxoffpac.logs.reading.layout import Tabular, is_frame
 from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.storage import folders, manifests, npz
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,44 +27,24 @@ Observations: TypeAlias = "ArrayLike | Mapping[str, object] | pd.DataFrame"
 MAX_PREDICTIONS = 100_000_000
 # People round the probabilities that they type: 0.33, 0.33, 0.33.
 ROUNDING = 0.02
-
-
-class Architecture(TypedDict):
-    """What a policy's manifest says of it. A table has only its kind."""
-
-    kind: str
-    hidden: NotRequired[list[int]]
-    codings: NotRequired[list[dict]]
-    optional: NotRequired[int]
-    scaling: NotRequired[dict[str, list[float]]]
-    layers: NotRequired[list[list[str]]]
-    activation: NotRequired[dict[str, str | float]]
-    actions: NotRequired[dict[str, list[float]]]
-    tree: NotRequired[dict]
-    headers: NotRequired[list[str]]
-    storage: NotRequired[list[Storage]]
-    rules: NotRequired[list[dict]]
+FOLDER, ARRAYS = "policy", "parameters.npz"
+SCRIPT = resources.files("jaxoffpac.logs") / "predict.py"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Policy(abc.ABC):
-    """A learned policy. Each kind adds its parameters and says how they give probabilities."""
+class Policy(Rule):
+    """A learned policy, which speaks a log's own columns and labels."""
 
-    schema: Schema = dataclasses.field(repr=False)
-    max_share: Mapping[str, float] = dataclasses.field(default_factory=dict, kw_only=True)
-    """The budget that its probabilities were made to keep."""
     learned_from: str = dataclasses.field(default="", kw_only=True, repr=False)
     """What it keeps of its log: see `provenance`."""
-    restriction: Restriction | None = dataclasses.field(default=None, kw_only=True, repr=False)
-    """The actions that it may take in a row."""
 
     @abc.abstractmethod
-    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
-        """(N, A), on the `allowed` actions. `schema` codes the states; -1 is one that it lacks."""
+    def parameters(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """What is saved: the architecture as JSON, and plain arrays. `restore` is the inverse."""
 
     @abc.abstractmethod
-    def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
-        """What is saved: the architecture as JSON, and plain arrays."""
+    def check(self) -> None:
+        """Raise an error if what was restored does not fit together."""
 
     def details(self) -> dict[str, Any]:
         """What a manifest needs to rebuild it."""
@@ -78,125 +58,117 @@ class Policy(abc.ABC):
         """The policy in other languages, by the name of their file."""
         return {}
 
-    @property
-    def needed(self) -> tuple[str, ...]:
-        """The features that it reads."""
-        return self.schema.features
-
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write a folder that `load_policy` opens, and whose `predict.py` needs NumPy alone."""
-        from jaxoffpac.logs.policies.files import save_policy
+        with folders.output_folder(Path(folder), "policy", self._manifest(), overwrite) as draft:
+            self._write(draft, draft)
 
-        save_policy(self, Path(folder), overwrite)
+    def save_beside_report(self, draft: Path) -> None:
+        """Write `policy/`, and beside it the readable forms, into a draft output folder."""
+        (folder := draft / FOLDER).mkdir()
+        self._write(folder, draft)
+        manifests.write_manifest(folder, "policy", self._manifest())
+
+    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
+        """(N, A), on the `allowed` actions. `schema` codes the states; -1 is one that it lacks."""
+        self._check_discrete()
+        return self.apply(
+            states.discrete() if states.features is None else states.features, allowed
+        )
 
     def probabilities(self, state: Observations) -> dict[str, float] | dict[str, np.ndarray]:
         """Each action's probability: a number for one state, an array for many or a data frame.
 
         A state is a label, a tuple with one for each column, or a dict.
         """
-        (probs, single), actions = (
-            self._probs(state),
-            (text for (text,) in self.schema.actions.texts),
-        )
-        return dict(zip(actions, probs[0].tolist() if single else probs.T, strict=True))
+        self._check_discrete()
+        with _as_input_errors():
+            return self.outputs_by_name(*self._rows(state))
 
-    def act(self, state: Observations, rng: np.random.Generator | None = None) -> np.ndarray:
+    def act(self, state: Observations, rng: np.random.Generator | None = None) -> Any:
         """The likeliest action, or one drawn with `rng`, for one state or for each of many.
 
-        Under a budget and without `rng`, the states that could go either way take turns, or are
-        drawn if they are few.
+        An action comes as its label: a whole number if all the labels are, an array for a
+        combination of those, and otherwise a text. Under a budget and without `rng`, the states
+        that could go either way take turns, or are drawn if they are few.
         """
-        probs, single = self._probs(state)
-        actions = chosen(probs, self.schema.actions, self.max_share, rng)
-        return actions[0] if single else actions
+        with _as_input_errors():
+            return self.actions_for(*self._rows(state), rng)
 
     def predict(self, table: Tabular | Table) -> "pd.DataFrame":
         """A data frame of `row`, `action` and `probability` for a file's or data frame's rows.
 
-        Its `attrs["unseen_rows"]` counts the rows whose state the policy never saw.
+        Continuous actions have `row` and a column each. A trial has a `stage` too: each up to a
+        person's next, unless the rows name theirs. `attrs["unseen_rows"]` counts the rows with
+        something that the policy never saw.
         """
-        table = Table.of(table)
-        if self.schema.states.columns:  # With features alone, a blank row is one of gaps.
-            table = table.filled()
-        if table.rows * len(self.schema.actions) > MAX_PREDICTIONS:
-            raise InputError(
-                f"{table.rows:,} rows by {len(self.schema.actions):,} actions is past the limit "
-                f"of {MAX_PREDICTIONS:,} probabilities. Split the table."
-            )
-        return self._predictions(table)
-
-    def probs_in(self, table: Table) -> np.ndarray:
-        """(N, A), for a table's rows."""
-        return self.probs(*self._read(table))
-
-    def _probs(self, given: Observations) -> tuple[np.ndarray, bool]:
-        """(N, A), and whether `given` is a single row."""
-        if self.restriction is None:
-            states, single = self._states(given)
-            return self.probs(states), single
-        table, single = self._table(given)
-        return self.probs_in(table), single
-
-    def _read(self, table: Table) -> tuple[States, np.ndarray | None]:
-        """The rows' states, and the actions that are allowed in them."""
-        if self.restriction is None:
-            return self._states_in(table), None
-        table = self.restriction.completed(table)
-        return self._states_in(table), self.restriction.in_table(table, self.schema.states)
-
-    def _named_rows(self, given: Any) -> tuple[Table, bool] | None:
-        """A data frame or one named row as a table, and whether it was a single row."""
         import pandas as pd
 
-        if hasattr(given, "columns"):
-            return Table(given), False
-        # A pandas series is a row if it names a column, and otherwise an array.
-        names = {*self.schema.features, *self.schema.states.columns}
-        if isinstance(given, Mapping) or (hasattr(given, "keys") and names & set(given.keys())):
-            return Table(pd.DataFrame([dict(given) or {"": None}])), True
-        return None
+        table, actions = Table.of(table), self.schema.actions
+        if self.schema.states.columns:  # With features alone, a blank row is one of gaps.
+            table = table.filled()
+        if table.rows * len(actions) > MAX_PREDICTIONS:
+            raise InputError(
+                f"{table.rows:,} rows by {len(actions):,} actions is past the limit of "
+                f"{MAX_PREDICTIONS:,} probabilities. Split the table."
+            )
+        rows, outputs, unfamiliar, stages = self.predictions(TableRows(table), every_stage=True)
+        keys = {"row": table.positions[rows]} | ({} if stages is None else {"stage": stages + 1})
+        if actions.texts:
+            keys = {name: values.repeat(len(actions)) for name, values in keys.items()}
+            frame = self._long_frame(keys, outputs)
+        else:
+            frame = pd.DataFrame(keys | dict(zip(actions.columns, outputs.T, strict=True)))
+        frame.attrs["unseen_rows"] = len(np.unique(rows[unfamiliar]))
+        return frame
 
-    def _named_states(self, given: Any) -> tuple[States, bool] | None:
-        found = self._named_rows(given)
-        return found and (self._states_in(found[0]), found[1])
+    def predictions(self, rows: Any, every_stage: bool = False) -> Predictions:
+        if self.restriction and isinstance(rows, TableRows):
+            rows = rows.with_flags(self.restriction)
+        return super().predictions(rows, every_stage)
 
-    def _table(self, given: Any) -> tuple[Table, bool]:
-        """The same for any rows. Unnamed cells are in the order of the schema's columns."""
+    def _rows(self, given: Any) -> tuple[Rows, bool]:
+        """What `act` takes as rows, and whether it is a single one."""
         import pandas as pd
 
         names = self.schema.features or self.schema.states.columns
-        if found := self._named_rows(
-            given if names or hasattr(given, "keys") or hasattr(given, "columns") else {}
-        ):
-            return found
+        if is_frame(given):
+            return TableRows(Table(given)), False
+        # A pandas series is a row if it names a column, and otherwise an array.
+        is_named = isinstance(given, pd.Series) and not set(names).isdisjoint(given.index)
+        if is_named or isinstance(given, Mapping):
+            return TableRows(Table(pd.DataFrame([dict(given) or {"": None}]))), True
+        plain = PlainRows(self._cells(given, names) if names else {"": None}, names)
+        if self.restriction or self.schema.stages:  # An allowed= function takes a data frame.
+            return TableRows(Table(pd.DataFrame(plain.columns).infer_objects())), plain.single
+        return plain, plain.single
+
+    def _cells(self, given: Any, names: Sequence[str]) -> np.ndarray:
+        """One row or several, each with a cell for each of `names` in order."""
+        # As objects, the numbers of a float32 array would gain digits.
         cells = np.array(given, None if hasattr(given, "__array__") else object, ndmin=1)
-        if cells.shape[cells.ndim - 1 :] != (len(names),) and not cells.ndim == 1 == len(names):
-            raise InputError(f"Expected a row or a list of rows, each of: {', '.join(names)}.")
-        frame = pd.DataFrame(cells.reshape(-1, len(names)), columns=pd.Index(names))
-        return Table(frame.infer_objects()), cells.shape == (len(names),)
+        fits = cells.shape[-1] == len(names) or cells.ndim == 1 == len(names)
+        if not fits or cells.ndim > 2 or (cells.dtype == object and any(map(np.ndim, cells.flat))):
+            raise InputError(
+                f"Expected a state or a list of states, with a label for each of: "
+                f"{', '.join(names)}."
+            )
+        return cells
 
-    def _states(self, given: Observations, /) -> tuple[States, bool]:
-        """The states in `given`, and whether it is a single one."""
-        table, single = self._table(given)
-        return self._states_in(table), single
+    def _check_discrete(self) -> None:
+        if not self.schema.actions.texts:
+            raise InputError("This policy's actions are continuous: use act, not probabilities.")
 
-    def _states_in(self, table: Table) -> States:
-        return columns.states_in(table, self.schema)
+    def _manifest(self) -> dict[str, object]:
+        details = self.details()
+        kept = {"max_share": dict(self.max_share), "learned_from": self.learned_from}
+        return {"method": method(details), **details, **kept}
 
-    def _unfamiliar(self, states: States) -> np.ndarray:
-        return states.discrete() < 0
-
-    def _predictions(self, table: Table) -> "pd.DataFrame":
-        states, allowed = self._read(table)
-        frame = self._outputs_frame(states, allowed, table.positions)
-        frame.attrs["unseen_rows"] = int(self._unfamiliar(states).sum())
-        return frame
-
-    def _outputs_frame(
-        self, states: States, allowed: np.ndarray | None, rows: np.ndarray
-    ) -> "pd.DataFrame":
-        keys = {"row": rows.repeat(len(self.schema.actions))}
-        return self._long_frame(keys, self.probs(states, allowed))
+    def _write(self, folder: Path, readable: Path) -> None:
+        npz.write_arrays(folder / ARRAYS, self.parameters()[1])
+        (folder / SCRIPT.name).write_bytes(SCRIPT.read_bytes())
+        for name, text in self.texts().items():
+            (readable / name).write_text(text, encoding="utf-8", newline="")
 
     def _long_frame(
         self, keys: "Mapping[str, np.ndarray | pd.Categorical]", probs: np.ndarray
@@ -208,101 +180,12 @@ class Policy(abc.ABC):
         return pd.DataFrame({**keys, "action": actions, "probability": probs.ravel()})
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TablePolicy(Policy):
-    """Probabilities for each discrete state."""
-
-    table: np.ndarray
-    """(S, A)."""
-    unseen: np.ndarray
-    """(A,): the probabilities in any other state; 0 if the policy has no rule for those."""
-
-    @classmethod
-    def from_array(cls, probs: ArrayLike) -> Self:
-        """(S, A) probabilities for states and actions that are numbered from 0."""
-        probs = checks.distributions("policy", checks.numbers("policy", probs, ("S", "A")))
-        states, actions = (
-            Labels((name,), tuple((str(number),) for number in range(size)))
-            for name, size in zip(("state", "action"), probs.shape, strict=True)
-        )
-        return cls(Schema(states, actions), probs, np.zeros(len(actions)))
-
-    @classmethod
-    def from_table(cls, table: Table, schema: Schema) -> Self:
-        """Read the columns of `policy.csv`, for a log with `schema`.
-
-        Without a `probability` column, each state lists the one action that it takes.
-        """
-        table = table.filled()
-        names = columns.named(table, schema.states, "state")
-        state_labels, states = columns.read_labels(table, names, MAX_STATES, empty_is_label=True)
-        names = columns.named(table, schema.actions, "action")
-        action_labels, actions = columns.read_labels(table, names, MAX_ACTIONS)
-        shape = len(state_labels), len(action_labels)
-        if np.prod(shape) > MAX_PAIRS:
-            raise InputError(f"The policy is past the limit of {MAX_PAIRS:,} pairs.")
-        columns.refuse_misspellings(table, schema)
-        stated = "probability" in table
-        chances = table.numbers("probability") if stated else np.ones(table.rows)
-        if (chances < 0).any():
-            hint = " Are these log-probabilities? Give probabilities." * bool(chances.max() <= 0)
-            raise table.fault("probability", int(chances.argmin()), f", which is negative.{hint}")
-        probs = np.bincount(states * shape[1] + actions, chances, np.prod(shape)).reshape(shape)
-        totals = probs.sum(1)
-        if (wrong := np.abs(totals - 1) > ROUNDING).any():
-            state = int(wrong.argmax())
-            where = f"'{state_labels.name(state)}' (row {table.positions[states == state][0] + 1})"
-            raise InputError(
-                f"In {table.name}, the probabilities of state {where} sum to {totals[state]:.6g}, "
-                "not 1." + " There is no 'probability' column." * (not stated)
-            )
-        return cls(Schema(state_labels, action_labels), probs / totals[:, None], np.zeros(shape[1]))
-
-    def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
-        return within(np.vstack([self.table, self.unseen])[states.discrete()], allowed)
-
-    def parameters(self) -> tuple[Architecture, dict[str, np.ndarray]]:
-        return {"kind": "table"}, {"table": self.table, "unseen": self.unseen}
-
-    def to_frame(self) -> "pd.DataFrame":
-        """The rows of `policy.csv`, as a pandas data frame."""
-        import pandas as pd
-
-        labels = self.schema.states
-        names = labels.columns if len(labels.columns) != 1 else ("state",)
-        states = np.arange(len(labels)).repeat(len(self.schema.actions))
-        texts = (pd.Categorical(column)[states] for column in zip(*labels.texts, strict=True))
-        return self._long_frame(dict(zip(names, texts, strict=True)), self.table)
-
-    def aligned(self, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
-        """The table in another log's codes, and the states for which the policy has a rule.
-
-        A row falls short of 1 by the probability of actions that the other log lacks.
-        """
-        states = self.schema.states.find(schema.states.texts)
-        if (states < 0).all():
-            raise InputError(
-                f"The policy has none of the log's states: it has '{self.schema.states.name(0)}' "
-                f"where the log has '{schema.states.name(0)}'."
-            )
-        probs = np.pad(self.probs(States(states)), ((0, 0), (0, 1)))
-        return probs[:, self.schema.actions.find(schema.actions.texts)], probs.sum(1) > 0
-
-    def _states(self, given: Any) -> tuple[States, bool]:
-        import pandas as pd
-
-        if found := self._named_states(given):
-            return found
-        names = self.schema.states.columns
-        if not names:
-            return States(np.zeros(1, int)), True
-        # As objects, the numbers of a float32 array would gain digits.
-        cells = np.array(given, None if hasattr(given, "__array__") else object, ndmin=1)
-        single = cells.shape == (len(names),)
-        fits = cells.shape[1:] == (len(names),) or (cells.ndim == 1 == len(names))
-        if not ((single or fits) and all(map(pd.api.types.is_scalar, cells.flat))):
-            raise InputError(
-                f"Expected a state or a list of states, with a label for each of: "
-                f"{', '.join(names)}."
-            )
-        return States(self.schema.states.find([cells] if single else cells)), single
+@contextlib.contextmanager
+def _as_input_errors() -> Iterator[None]:
+    """`predict.py` knows only `ValueError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(str(error)) from error

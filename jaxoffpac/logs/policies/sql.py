@@ -12,11 +12,23 @@ from datetime import datetime
 
 import numpy as np
 
-from jaxoffpac.logs.data.dates import TIME_OF_DAY, iso_text
-from jaxoffpac.logs.data.labels import GAP_WORDS, MISSING_WORDS, MOMENT, WHOLE, Labels, narrowed
-from jaxoffpac.logs.data.log import Schema, Storage
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
+from jaxoffpac.logs.data.dates import iso_text
+from jaxoffpac.logs.data.log import Storage
 from jaxoffpac.logs.policies.wording import numeral
+from jaxoffpac.logs.predict import (
+    GAP_WORDS,
+    MISSING_WORDS,
+    MOMENT,
+    TIME_OF_DAY,
+    WHOLE,
+    Labels,
+    Leaf,
+    Question,
+    Schema,
+    Split,
+    Tree,
+    narrowed,
+)
 from jaxoffpac.spreadsheets import NUMBER
 
 INDENT = "  "

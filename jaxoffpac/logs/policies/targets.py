@@ -9,11 +9,10 @@ import numpy as np
 from jaxoffpac import checks
 from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.columns import crossed, recoded
+from jaxoffpac.logs.data.columns import LogRows, crossed
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.labels import Labels, folded
-from jaxoffpac.logs.data.log import Log, Schema, States, stage_numbers
-from jaxoffpac.logs.data.restriction import distinct_masks
+from jaxoffpac.logs.data.log import Log, States, stage_numbers
+from jaxoffpac.logs.data.restriction import allowed_in, distinct_masks
 from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.policies import functions
@@ -21,10 +20,11 @@ from jaxoffpac.logs.policies.files import load_policy
 from jaxoffpac.logs.policies.frames import frame_of
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
 from jaxoffpac.logs.policies.permission import permitted
-from jaxoffpac.logs.policies.policy import Policy, TablePolicy
-from jaxoffpac.logs.policies.portable.arithmetic import within
+from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
+from jaxoffpac.logs.policies.table_policy import TablePolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
+from jaxoffpac.logs.predict import Labels, Schema, folded, within
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.logs.reading.user_functions import column_named
@@ -170,7 +170,7 @@ def _by_mask(
         places = States(codes := np.arange(len(log.schema.states)), None, codes)
     allowed = log.allowed_at(places)
     if own := policy.restriction:
-        allowed = own.in_log(log, places)[:, own.schema.actions.find(log.schema.actions.texts)]
+        allowed = allowed_in(own, log, places)[:, own.schema.actions.find(log.schema.actions.texts)]
     if by_state:
         return places.discrete(), index, allowed
     pairs = crossed(index, distinct_masks(allowed)[1])
@@ -199,37 +199,17 @@ def target_by_stage(rules: Mapping[int, Policy], decisions: Decisions) -> Target
 
 
 def _of_rule(policy: Policy, log: Log, places: States) -> TargetPolicy:
-    own = policy.schema
-    if bool(own.actions.texts) != bool(log.schema.actions.texts):
-        kind = "labels" if own.actions.texts else "continuous: add --continuous-actions"
+    own, actions = policy.schema.actions, log.schema.actions
+    if bool(own.texts) != bool(actions.texts):
+        kind = "labels" if own.texts else "continuous: add --continuous-actions"
         raise InputError(f"The log's actions are not of the policy's kind. Its actions are {kind}.")
-    labels, index = list(own.actions.texts), np.arange(len(places))
-    if own.states.columns and not own.features:
-        states = States(own.states.find(log.schema.states.texts)[places.discrete()])
-    else:
-        states = States(None, _features_for(policy, log, places))
-    if isinstance(policy, TreePolicy) and states.features is not None:
-        index = policy.tree.actions(states.features)
-        return TargetPolicy(*functions.in_log_codes(labels, None, log.schema.actions, index))
-    if labels or not isinstance(policy, NetworkPolicy):
-        probs = policy.probs(states, policy.restriction and policy.restriction.in_log(log, places))
-        return TargetPolicy(*functions.in_log_codes(labels, probs, log.schema.actions, index))
-    if set(own.actions.columns) != set(names := log.schema.actions.columns):
-        raise InputError(
-            f"The policy acts on {', '.join(own.actions.columns)}. Name those with --action."
-        )
-    return TargetPolicy(
-        policy.quantities(states)[:, [*map(own.actions.columns.index, names)]], index
-    )
-
-
-def _features_for(policy: Policy, log: Log, places: States) -> np.ndarray:
-    """The log's named columns and flags of what is allowed, in the policy's order and codes."""
-    own, flagged = policy.schema, policy.restriction and policy.restriction.flagged
-    flags = policy.restriction.columns(log, places) if policy.restriction and flagged else []
-    needed = set(policy.needed) - {each.name for each in flags}
-    features = recoded(own, log.schema, places, [*needed])
-    for name, values, *_ in flags:
-        if name in own.features:
-            features[:, own.features.index(name)] = values
-    return features
+    rows = LogRows(log, places, policy.restriction)
+    if isinstance(policy, TreePolicy):  # One row of probabilities for each action is enough.
+        leaves = policy.tree.actions(policy.read(rows))
+        return TargetPolicy(*functions.in_log_codes(own.texts, None, actions, leaves))
+    index, outputs, *_ = policy.predictions(rows)
+    if own.texts:
+        return TargetPolicy(*functions.in_log_codes(own.texts, outputs, actions, index))
+    if set(own.columns) != set(actions.columns):
+        raise InputError(f"The policy acts on {', '.join(own.columns)}. Name those with --action.")
+    return TargetPolicy(outputs[:, [*map(own.columns.index, actions.columns)]], index)

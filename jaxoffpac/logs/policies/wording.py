@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from jaxoffpac.logs.data.dates import readable
-from jaxoffpac.logs.data.log import Schema
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split, Tree
+from jaxoffpac.logs.predict import Leaf, Question, Schema, Split, Tree
 
 INDENT = "    "
 VERBS = {"<=": "is at most", ">": "is above", "<": "is below", ">=": "is at least"}

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.columns import rule_columns, schema_of
-from jaxoffpac.logs.data.log import Log, Schema
-from jaxoffpac.logs.data.restriction import BARRED, Restriction
+from jaxoffpac.logs.data.columns import rule_columns, schema_of, stacked
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.restriction import (
+    limiting_columns,
+    restriction_by_flags,
+    restriction_of,
+)
+from jaxoffpac.logs.predict import Restriction, Schema
 from jaxoffpac.logs.reading import probing
 from jaxoffpac.logs.reading.masks import (
     NoActionError,
@@ -63,20 +68,22 @@ def by_function(log: Log, source: Table, function: Function) -> Log:
             header: each for each in known if (header := column_named(shown, each.name)) in read
         }
         trees = probing.as_trees(call, shown, known, allowed[rows])
-        own = trees and Restriction.of(schema_of([*known.values()], log.schema.actions), trees)
+        own = trees and restriction_of(schema_of([*known.values()], log.schema.actions), trees)
         found.append(own or _by_flags(log, number, call, wanted))
     flags = [name for each in found if each.flagged for name in each.schema.features]
     if not flags:
         return masked(log, found)
     log = with_masks(log, allowed, found)
     log.reading["assumptions"].append(UNSAVED.format(", ".join(dict.fromkeys(flags))))
-    return (
-        log if stages else with_features(log, found[0].schema, found[0].features(log, log.states))
+    if stages:
+        return log
+    return with_features(
+        log, found[0].schema, stacked(limiting_columns(found[0], log, log.states), len(log))
     )
 
 
 def _by_flags(log: Log, stage: int, call: probing.Call, offered: np.ndarray) -> Restriction:
-    found = Restriction.by_flags(log.schema.actions, [None if each else BARRED for each in offered])
+    found = restriction_by_flags(log.schema.actions, offered)
     if not log.schema.stages:
         return dataclasses.replace(found, function=call)
     name = log.schema.features[0]

@@ -8,11 +8,10 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data import tree_edits
-from jaxoffpac.logs.data.columns import recoded, rule_columns, schema_of
-from jaxoffpac.logs.data.labels import Labels
-from jaxoffpac.logs.data.log import Log, Schema
-from jaxoffpac.logs.data.restriction import ALLOWED, BARRED, Restriction
-from jaxoffpac.logs.policies.portable.trees import Tree
+from jaxoffpac.logs.data.columns import LogRows, rule_columns, schema_of, stacked
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.restriction import ALLOWED, BARRED, restriction_of
+from jaxoffpac.logs.predict import Labels, Schema, Tree
 from jaxoffpac.logs.reading import columns
 from jaxoffpac.logs.reading.features import read_features
 from jaxoffpac.logs.reading.masks import masked, named_in, unnamed_in, unrestricted, with_columns
@@ -47,9 +46,9 @@ def by_table(log: Log, source: Table, table: Table) -> Log:
     for code, row in zip(codes.tolist(), cells, strict=True):
         listed[code].add(row)
     every = set(cells)
-    if _listing(every).actions(recoded(own, log.schema, log.states)).all():
+    if _listing(every).actions(stacked(LogRows(log, log.states).columns(own), len(log))).all():
         raise InputError(f"No state of {table.name} is in the log.")
-    found = Restriction.of(own, [_listing(every - each) for each in listed[:-1]])
+    found = restriction_of(own, [_listing(every - each) for each in listed[:-1]])
     by_stage = [
         found if action not in stages or action == name else unrestricted(log) for name in stages
     ]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import combined
+from jaxoffpac.logs.predict import combined
 from jaxoffpac.logs.reading import limits, names
 
 if TYPE_CHECKING:

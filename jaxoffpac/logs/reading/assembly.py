@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.log import Log, Schema, States, marks, normalised_weights, renumbered
+from jaxoffpac.logs.data.log import Log, States, marks, normalised_weights, renumbered
+from jaxoffpac.logs.predict import Schema
 from jaxoffpac.logs.reading import cell_checks, columns, datasets, layout_checks, outcomes
 from jaxoffpac.logs.reading.allowed import restricted
 from jaxoffpac.logs.reading.episodes import Episodes, find_episodes, within_horizon

@@ -1,10 +1,11 @@
 """Cells that were read as they stand, but that hardly mean what they say."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.data.labels import MISSING_WORDS, Labels
+from jaxoffpac.logs.predict import MISSING_WORDS, Labels
 from jaxoffpac.logs.reading.roles import Roles
 from jaxoffpac.logs.reading.table import Table
 
@@ -58,7 +59,10 @@ def empty_states(table: Table, roles: Roles) -> Iterator[str]:
 def similar_labels(labels: Labels) -> Iterator[str]:
     """A warning for each column with labels that differ only as Low, low and LOW. do."""
     for column, texts in zip(labels.columns, zip(*labels.texts, strict=True), strict=False):
-        if alike := Labels.of([column], ((text,) for text in set(texts))).lookalikes():
+        groups = collections.defaultdict(list)
+        for label in Labels.of([column], zip(set(texts))).texts:
+            groups[Labels.likeness(label)].append(label)
+        if alike := [group for group in groups.values() if len(group) > 1]:
             spellings = ", ".join(f"'{text}'" for (text,) in alike[0][:5])
             more = f" (and {len(alike) - 1:,} more such groups)" * (len(alike) > 1)
             yield (

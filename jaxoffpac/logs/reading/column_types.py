@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from jaxoffpac.logs.data import dates
-from jaxoffpac.logs.data.labels import GAP_WORDS
 from jaxoffpac.logs.data.log import Storage
+from jaxoffpac.logs.predict import GAP_WORDS, in_days
 from jaxoffpac.logs.reading import numerals
 from jaxoffpac.logs.reading.cells import Cells, Typed, Written
 
@@ -38,7 +37,7 @@ def days(cells: Cells, form: str) -> np.ndarray:
         seconds = cells.array.to_numpy().astype("datetime64[s]")
         return (seconds - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     written = cells.written()
-    found = [dates.in_days(text, form) for text in written.texts.to_pylist()]
+    found = [in_days(text, form) for text in written.texts.to_pylist()]
     return np.array(found)[written.codes]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxoffpac.checks import is_many
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import GAP_WORDS, Label, Labels, combined
-from jaxoffpac.logs.data.log import Schema, States
+from jaxoffpac.logs.data.log import States
+from jaxoffpac.logs.predict import GAP_WORDS, Label, Labels, Schema, combined
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_STATES
@@ -133,8 +133,10 @@ def refuse_misspellings(table: Table, schema: Schema) -> None:
 
 def refuse_misspelt(table: Table, labels: Labels, columns: Sequence[str]) -> None:
     codes, texts = table.labels(columns, empty_is_label=True)
-    for code in np.flatnonzero(labels.find(texts) < 0):
-        if (similar := labels.similar(texts[code])) is not None:
+    unknown = np.flatnonzero(labels.find(texts) < 0)
+    known = {Labels.likeness(each): each for each in labels.texts[::-1] if len(unknown)}
+    for code in unknown:
+        if (similar := known.get(Labels.likeness(texts[code]))) is not None:
             place = [a == b for a, b in zip(texts[code], similar, strict=True)].index(False)
             complaint = f", but the log has '{similar[place]}'. Spell it as the log does."
             raise table.fault(columns[place], int(np.argmax(codes == code)), complaint)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import MISSING_WORDS
 from jaxoffpac.logs.data.log import renumbered
+from jaxoffpac.logs.predict import MISSING_WORDS
 from jaxoffpac.logs.reading.roles import Roles, restarts
 from jaxoffpac.logs.reading.table import Table
 

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxoffpac.logs.data import dates
-from jaxoffpac.logs.data.labels import Label, Labels
-from jaxoffpac.logs.data.log import Schema
+from jaxoffpac.logs.predict import ISO, TIME_OF_DAY, Label, Labels, Schema
 from jaxoffpac.logs.reading import limits
 from jaxoffpac.logs.reading.table import Table
 
@@ -55,7 +53,7 @@ def read_features(
         elif form := schema.date_form(name):
             features[:, place] = days = table.days(column, form)
             if (unread := np.isnan(days) & ~table.gaps(column)).any():
-                like = "a time like 14:05" if form == dates.TIME_OF_DAY else "a date"
+                like = "a time like 14:05" if form == TIME_OF_DAY else "a date"
                 complaint = f"; expected {like}, written as in the log's other rows.{NUMBER_HINT}"
                 raise table.fault(column, int(unread.argmax()), complaint)
         else:
@@ -72,8 +70,8 @@ def _date_form(table: Table, column: str) -> str | None:
     table = table.take(~table.gaps(column))
     ends = table.take(np.array([0, table.rows // 2, -1]))
     read = {}
-    for form in dates.ISO, dates.TIME_OF_DAY, "%Y/%m/%d", *DAYS:
-        if dates.ISO not in read and not np.isnan(ends.days(column, form)).all():
+    for form in ISO, TIME_OF_DAY, "%Y/%m/%d", *DAYS:
+        if ISO not in read and not np.isnan(ends.days(column, form)).all():
             days = table.days(column, form)
             if np.isnan(days).sum() <= STRAY_SHARE * table.rows:
                 read[form] = days

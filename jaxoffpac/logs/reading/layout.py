@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypeGuard
+from typing import Any, Literal, Protocol, Self, TypeGuard, runtime_checkable
 
 import numpy as np
 
@@ -20,6 +20,7 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
+@runtime_checkable
 class Frame(Protocol):
     """A pandas, Polars or Arrow table."""
 
@@ -27,6 +28,11 @@ class Frame(Protocol):
 
 
 Tabular = str | os.PathLike[str] | Frame
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a table of any library. A series has Arrow's interface too, but no columns."""
+    return hasattr(value, "columns")
 
 
 def is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:

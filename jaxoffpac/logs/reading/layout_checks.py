@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import folded
+from jaxoffpac.logs.predict import folded
 from jaxoffpac.logs.reading import names
 from jaxoffpac.logs.reading.episodes import Episodes
 from jaxoffpac.logs.reading.roles import Roles, flags_in

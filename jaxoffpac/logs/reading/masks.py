@@ -8,9 +8,15 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data import tree_edits
-from jaxoffpac.logs.data.log import Log, Schema, States
-from jaxoffpac.logs.data.restriction import ALLOWED, BARRED, Restriction, distinct_masks
-from jaxoffpac.logs.policies.portable.trees import allowed_by
+from jaxoffpac.logs.data.log import Log, States
+from jaxoffpac.logs.data.restriction import (
+    ALLOWED,
+    BARRED,
+    allowed_in,
+    distinct_masks,
+    restriction_of,
+)
+from jaxoffpac.logs.predict import Restriction, Schema
 from jaxoffpac.logs.reading.features import find_features, read_features
 from jaxoffpac.logs.reading.table import Table
 
@@ -41,7 +47,9 @@ def masked(log: Log, found: Sequence[Restriction], name: str = "allowed") -> Log
     parts = [log.states, log.next_states, *filter(None, [log.fixed_starts])]
     if log.schema.features:
         _checked(found[0], log, log.states, name, np.arange(len(log)))
-        masks, places = distinct_masks(np.vstack([found[0].in_log(log, each) for each in parts]))
+        masks, places = distinct_masks(
+            np.vstack([allowed_in(found[0], log, each) for each in parts])
+        )
         pieces = np.split(places, np.cumsum([*map(len, parts)])[:-1])
     else:
         masks = _checked(found[0], log, States(np.arange(len(log.schema.states))), name, None)
@@ -122,7 +130,7 @@ def with_features(log: Log, added: Schema, now: np.ndarray, ahead: np.ndarray | 
 
 
 def unrestricted(log: Log) -> Restriction:
-    return Restriction.of(log.schema, [ALLOWED] * len(log.schema.actions))
+    return restriction_of(log.schema, [ALLOWED] * len(log.schema.actions))
 
 
 def named_in(log: Log) -> list[str]:
@@ -146,14 +154,14 @@ def _at_stage(found: Restriction, log: Log, number: int, taken: np.ndarray) -> R
             labels = found.schema.categories_of(name)
             gap = np.nan if labels is None else labels.find([""])[0]
             trees = [tree_edits.given(tree, place, gap) for tree in trees]
-    return Restriction.of(found.schema, trees)
+    return restriction_of(found.schema, trees)
 
 
 def _checked(
     found: Restriction, log: Log, states: States, name: str, rows: np.ndarray | None
 ) -> np.ndarray:
     """(N, A), with an action in every state."""
-    allowed = allowed_by(found.trees, found.features(log, states), or_all=False)
+    allowed = allowed_in(found, log, states, or_all=False)
     if not (stuck := ~allowed.any(1)).any():
         return allowed
     if rows is not None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxoffpac.logs.data.labels import GAP_WORDS, narrowed
+from jaxoffpac.logs.predict import GAP_WORDS, narrowed
 
 DIGITS_WITHOUT_LETTERS = "^[^A-Za-z]*[0-9\uff10-\uff19][^A-Za-z]*$"
 NEGATIVE = re.compile(r"\((.+)\)|(.+)-|[\u2212\u2013](.+)")

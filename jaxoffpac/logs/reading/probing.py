@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxoffpac.logs.data import tree_edits
-from jaxoffpac.logs.data.columns import stacked
-from jaxoffpac.logs.data.encoder import Column
+from jaxoffpac.logs.data.columns import Column, stacked
 from jaxoffpac.logs.data.restriction import distinct_masks
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Tree, allowed_by
+from jaxoffpac.logs.predict import Leaf, Question, Tree, allowed_by
 
 if TYPE_CHECKING:
     import pandas as pd

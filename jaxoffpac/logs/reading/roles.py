@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import folded
+from jaxoffpac.logs.predict import folded
 from jaxoffpac.logs.reading import names
 from jaxoffpac.logs.reading.layout import Layout
 from jaxoffpac.logs.reading.table import Table

@@ -13,6 +13,7 @@ from jaxoffpac.logs.reading.layout import (
     PARQUET_SUFFIXES,
     WORKBOOK_SUFFIXES,
     Form,
+    Frame,
     Tabular,
     is_path,
 )
@@ -45,7 +46,7 @@ def _from_file(path: Path, form: Form) -> Sheet:
 def _from_frame(source: Tabular) -> Sheet:
     if isinstance(source, pd.DataFrame):
         return frames.from_pandas(source)
-    if hasattr(source, "__arrow_c_stream__"):
+    if isinstance(source, Frame):
         return frames.from_arrow(pa.table(source))
     hint = " Call its collect() first." * hasattr(source, "collect")
     raise InputError(f"Expected a path or a data frame, not {type(source).__name__}.{hint}")

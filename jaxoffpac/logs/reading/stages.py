@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import MISSING_WORDS, Labels
-from jaxoffpac.logs.data.log import Log, Schema, Stage, States, marks, normalised_weights
+from jaxoffpac.logs.data.log import Log, States, marks, normalised_weights
+from jaxoffpac.logs.predict import MISSING_WORDS, Labels, Schema, Stage
 from jaxoffpac.logs.reading import cell_checks, layout_checks, outcomes
 from jaxoffpac.logs.reading.columns import read_labels
 from jaxoffpac.logs.reading.features import find_features, read_features

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
 from jaxoffpac.logs.data.log import Storage
+from jaxoffpac.logs.predict import GAP_WORDS, MISSING_WORDS, Label, folded, from_cell
 from jaxoffpac.logs.reading import limits
 from jaxoffpac.logs.reading.layout import Form, Tabular
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.labels import folded
+from jaxoffpac.logs.predict import folded
 
 if TYPE_CHECKING:
     import pandas as pd

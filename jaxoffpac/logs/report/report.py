@@ -10,7 +10,6 @@ from jaxoffpac.logs.inference.conditions import listing
 from jaxoffpac.logs.inference.intervals import NEGLIGIBLE, Interval
 from jaxoffpac.logs.inference.sensitivity import UNTESTED, Sensitivity
 from jaxoffpac.logs.inference.subgroups import Group
-from jaxoffpac.logs.policies.files import write_policy
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.report import sections
 from jaxoffpac.logs.report.blocks import Section
@@ -186,7 +185,7 @@ class Report:
         ]
         with report_folder(Path(folder), self.to_dict(), opening, parts, overwrite) as draft:
             if self.policy is not None:
-                write_policy(self.policy, draft)
+                self.policy.save_beside_report(draft)
 
     def __repr__(self) -> str:
         width = max(len(estimate) for _, estimate, _ in self._rows())

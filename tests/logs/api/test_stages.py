@@ -70,7 +70,7 @@ def test_each_stage_gets_a_rule_that_looks_ahead(learned):
         "Lower &#x27;pain&#x27; is better"
         in (learned / "report.html").read_text().split("</header>")[0]
     )
-    assert policy.stages["first"].needed == ("age",)
+    assert policy.stages["first"].needed == ["age"]
     assert policy.act({"age": 70}) == "b"
     assert policy.act({"first": "b", "responded": True, "score": 1}) == "none"
 

@@ -11,7 +11,7 @@ import pytest
 import jaxoffpac as jo
 from jaxoffpac.cli import main
 from jaxoffpac.logs.diagnostics.provenance import provenance, was_learned_from
-from jaxoffpac.logs.policies.policy import TablePolicy
+from jaxoffpac.logs.policies.table_policy import TablePolicy
 
 GARNET = jo.problems.garnet(6, 2, 3, gamma=0.9)
 

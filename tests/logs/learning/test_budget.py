@@ -11,9 +11,8 @@ from scipy import optimize
 
 import jaxoffpac as jo
 from jaxoffpac.cli import main
-from jaxoffpac.logs.data.labels import Labels
 from jaxoffpac.logs.learning.budget import Budget
-from jaxoffpac.logs.policies.portable.arithmetic import chosen
+from jaxoffpac.logs.predict import Labels, chosen
 
 
 @given(

@@ -12,9 +12,9 @@ import pytest
 
 import jaxoffpac as jo
 from jaxoffpac.cli import main
-from jaxoffpac.logs.data.encoder import Column
-from jaxoffpac.logs.data.labels import Labels
+from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.learning.tree_search import Search
+from jaxoffpac.logs.predict import Labels
 
 
 def brute_force(masks, gains, rows, depth, cost, fewest):

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxoffpac as jo
+from jaxoffpac.logs.predict import allowed_by
+from jaxoffpac.logs.reading.features import read_features
 from jaxoffpac.logs.reading.table import Table
 
 ACTIONS = np.array(["drug", "surgery", "wait"])
@@ -104,7 +106,10 @@ def test_a_functions_thresholds_are_found_to_the_last_bit(kind, first, second, v
         for value in cut, np.nextafter(cut, 1e9), np.nextafter(cut, -1e9), np.nan:
             edge = rows.assign(**{name: value})
             if name in found.schema.features:
-                assert (found.in_table(Table(edge)) == allowed(edge)[ACTIONS]).all(axis=None)
+                assert (
+                    allowed_by(found.trees, read_features(Table(edge), found.schema))
+                    == allowed(edge)[ACTIONS]
+                ).all(axis=None)
 
 
 def test_a_table_policy_keeps_to_it_in_states_that_the_log_lacks():

@@ -8,6 +8,7 @@ import runpy
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import duckdb
 import jax
@@ -20,13 +21,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
-from jaxoffpac.logs.data.labels import Labels
-from jaxoffpac.logs.data.log import Schema
-from jaxoffpac.logs.learning.views import View
+from jaxoffpac import spreadsheets
+from jaxoffpac.logs import predict
+from jaxoffpac.logs.data.encoder import Encoder
+from jaxoffpac.logs.learning.export import network_policy, numpy_network
+from jaxoffpac.logs.learning.policy_classes import policy_scaling
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
-from jaxoffpac.logs.policies.policy import TablePolicy
-from jaxoffpac.logs.policies.portable.trees import Leaf, Question, Split
+from jaxoffpac.logs.policies.table_policy import TablePolicy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
+from jaxoffpac.logs.predict import Labels, Leaf, Question, Schema, Split
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.models.heads import Categorical, Gaussian
 from jaxoffpac.models.observed_policy import ObservedPolicy
@@ -60,16 +63,18 @@ def table(state):
 
 def network(hidden, continuous=False, **layout):
     log, rng = logged(**layout), np.random.default_rng(0)
-    view = View.of(log)
-    inputs = view.inputs(log.states) if log.schema.features else np.eye(len(log.schema.states))
+    encoder = Encoder.of(log)
+    inputs = encoder(log.states) if log.schema.features else np.eye(len(log.schema.states))
     head = Gaussian.between([0, -5], [1, 50]) if continuous else Categorical(3)
-    built = ObservedPolicy.build(jo.MLP(hidden), head, view.scaling(inputs))
+    built = ObservedPolicy.build(jo.MLP(hidden), head, policy_scaling(inputs))
     drawn = jax.tree.map(lambda leaf: np.float32(rng.normal(0, 0.5, leaf.shape)), built.initial)
     actions = Labels(("dose", "rate"), ()) if continuous else log.schema.actions
     schema = dataclasses.replace(log.schema, actions=actions)
     if not schema.features:
-        return NetworkPolicy(schema, built.replace(initial=drawn))
-    return dataclasses.replace(view, schema=schema).policy(built.replace(initial=drawn), log)
+        return NetworkPolicy(schema, numpy_network(built, drawn))
+    return network_policy(
+        numpy_network(built, drawn), dataclasses.replace(encoder, schema=schema), log
+    )
 
 
 SCHEMA = Schema(
@@ -149,6 +154,11 @@ def test_the_script_needs_numpy_alone_and_holds_nothing_of_the_user(tmp_path):
     for kind in "network", "tree":
         POLICIES[kind]().save(tmp_path / kind)
     script = tmp_path / "network" / "predict.py"
+    assert script.read_bytes() == Path(predict.__file__).read_bytes()
+    assert (predict.NUMBER, predict.FORMULA_STARTS) == (
+        spreadsheets.NUMBER,
+        spreadsheets.FORMULA_STARTS,
+    )
     assert script.read_bytes() == (tmp_path / "tree" / "predict.py").read_bytes()
     people(1).to_csv(tmp_path / "rows.csv", index=False)
     command = sys.executable, "-I", "-X", "importtime", script, tmp_path / "rows.csv"
@@ -161,13 +171,13 @@ def test_the_script_needs_numpy_alone_and_holds_nothing_of_the_user(tmp_path):
 def test_the_script_takes_other_shapes_and_refuses_what_it_cannot_read(tmp_path):
     policy, rows = POLICIES["network"](), people(1)
     policy.save(tmp_path / "saved")
-    predict = runpy.run_path(tmp_path / "saved" / "predict.py")["predict"]
+    shipped = runpy.run_path(tmp_path / "saved" / "predict.py")["predict"]
     expected = columns(policy.probabilities(rows[FEATURES]))
     for form in rows[FEATURES], rows[FEATURES].to_numpy(), pl.from_pandas(rows[FEATURES]):
-        assert_allclose(columns(predict(form)), expected, atol=1e-6)
+        assert_allclose(columns(shipped(form)), expected, atol=1e-6)
     for wrong, cause in (rows.assign(x="1,5"), "numbers"), (rows.drop(columns="x"), "no column"):
         with pytest.raises(ValueError, match=cause):
-            predict(wrong)
+            shipped(wrong)
 
 
 def test_the_manifest_is_enough_to_write_a_network_again(tmp_path):

@@ -13,8 +13,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 import jaxoffpac as jo
 from jaxoffpac.cli import main
-from jaxoffpac.logs.data.labels import Labels
-from jaxoffpac.logs.policies.policy import TablePolicy
+from jaxoffpac.logs.policies.table_policy import TablePolicy
+from jaxoffpac.logs.predict import Labels
 
 
 @pytest.fixture(scope="module")

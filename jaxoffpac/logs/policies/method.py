@@ -1,14 +1,8 @@
-"""What lets a saved policy run without this package: a script, and its method in words."""
+"""The arithmetic of `predict.py` in words, for those who write it in another language."""
 
-import inspect
-import re
 from collections.abc import Mapping
 
-from jaxoffpac import checks, spreadsheets
-from jaxoffpac.logs.data import dates, encoder, labels
-from jaxoffpac.logs.policies.portable import arithmetic, standalone, trees
-
-OWN_IMPORT = re.compile(r"^from jaxoffpac\S* import (\([^)]*\)|.*)\n", re.MULTILINE)
+from jaxoffpac.logs.predict import GAP_WORDS
 
 LABELS = (
     "A label's code is its place in `texts`, from 0, or -1 if it is not there. Labels match after "
@@ -21,7 +15,7 @@ FEATURES = (
     "Read each of `schema.features`. One that has an entry in `schema.categories` is its code "
     "there. One in `schema.dates` is its days since 1970 in UTC, or since midnight, to the whole "
     "second. Any other is a number: true and yes are 1, false and no are 0, and these are gaps in "
-    f"any case: {', '.join(map(repr, labels.GAP_WORDS))}."
+    f"any case: {', '.join(map(repr, GAP_WORDS))}."
 )
 ACTIONS = (
     "Actions are numbered as in `schema.actions.texts`. The report values drawing one from the "
@@ -79,11 +73,3 @@ def method(details: Mapping) -> list[str]:
     parts = details, *details["architecture"].get("rules", ())
     steps = [step for part in parts for step in METHODS[part["architecture"]["kind"]]]
     return [*dict.fromkeys(steps), *[ALLOWED] * any(part["allowed"] for part in parts)]
-
-
-def script() -> str:
-    """`predict.py`: the package's own modules, one after another. It holds no user's text."""
-    pieces = spreadsheets, labels, dates, checks.is_many, encoder, arithmetic, trees, standalone
-    parts = [*map(inspect.getsource, pieces)]
-    usage, _, parts[-1] = parts[-1].partition('"""\n')
-    return OWN_IMPORT.sub("", "\n\n".join([f'{usage}"""\n\nfrom typing import TypeGuard', *parts]))

@@ -1,1 +1,0 @@
-"""What a policy needs to act, in NumPy alone. A saved policy's `predict.py` is made of it."""

@@ -1,0 +1,102 @@
+"""A table of probabilities as a policy."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxoffpac import checks
+from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.log import States
+from jaxoffpac.logs.policies.policy import ROUNDING, Policy
+from jaxoffpac.logs.predict import Labels, Schema, TableRule
+from jaxoffpac.logs.reading import columns
+from jaxoffpac.logs.reading.limits import MAX_ACTIONS, MAX_PAIRS, MAX_STATES
+from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.logs.reading.table_writer import write_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TablePolicy(Policy, TableRule):
+    """Probabilities for each discrete state."""
+
+    @classmethod
+    def from_array(cls, probs: ArrayLike) -> Self:
+        """(S, A) probabilities for states and actions that are numbered from 0."""
+        probs = checks.distributions("policy", checks.numbers("policy", probs, ("S", "A")))
+        states, actions = (
+            Labels((name,), tuple((str(number),) for number in range(size)))
+            for name, size in zip(("state", "action"), probs.shape, strict=True)
+        )
+        return cls(Schema(states, actions), probs, np.zeros(len(actions)))
+
+    @classmethod
+    def from_table(cls, table: Table, schema: Schema) -> Self:
+        """Read the columns of `policy.csv`, for a log with `schema`.
+
+        Without a `probability` column, each state lists the one action that it takes.
+        """
+        table = table.filled()
+        names = columns.named(table, schema.states, "state")
+        state_labels, states = columns.read_labels(table, names, MAX_STATES, empty_is_label=True)
+        names = columns.named(table, schema.actions, "action")
+        action_labels, actions = columns.read_labels(table, names, MAX_ACTIONS)
+        shape = len(state_labels), len(action_labels)
+        if np.prod(shape) > MAX_PAIRS:
+            raise InputError(f"The policy is past the limit of {MAX_PAIRS:,} pairs.")
+        columns.refuse_misspellings(table, schema)
+        stated = "probability" in table
+        chances = table.numbers("probability") if stated else np.ones(table.rows)
+        if (chances < 0).any():
+            hint = " Are these log-probabilities? Give probabilities." * bool(chances.max() <= 0)
+            raise table.fault("probability", int(chances.argmin()), f", which is negative.{hint}")
+        probs = np.bincount(states * shape[1] + actions, chances, np.prod(shape)).reshape(shape)
+        totals = probs.sum(1)
+        if (wrong := np.abs(totals - 1) > ROUNDING).any():
+            state = int(wrong.argmax())
+            where = f"'{state_labels.name(state)}' (row {table.positions[states == state][0] + 1})"
+            raise InputError(
+                f"In {table.name}, the probabilities of state {where} sum to {totals[state]:.6g}, "
+                "not 1." + " There is no 'probability' column." * (not stated)
+            )
+        return cls(Schema(state_labels, action_labels), probs / totals[:, None], np.zeros(shape[1]))
+
+    def check(self) -> None:
+        checks.numbers("table", self.table, self.schema.shape)
+        checks.numbers("unseen", self.unseen, self.schema.shape[1:])
+
+    def parameters(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        return {"kind": "table"}, {"table": self.table, "unseen": self.unseen}
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The rows of `policy.csv`, as a pandas data frame."""
+        import pandas as pd
+
+        labels = self.schema.states
+        names = labels.columns if len(labels.columns) != 1 else ("state",)
+        states = np.arange(len(labels)).repeat(len(self.schema.actions))
+        texts = (pd.Categorical(column)[states] for column in zip(*labels.texts, strict=True))
+        return self._long_frame(dict(zip(names, texts, strict=True)), self.table)
+
+    def aligned(self, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+        """The table in another log's codes, and the states for which the policy has a rule.
+
+        A row falls short of 1 by the probability of actions that the other log lacks.
+        """
+        states = self.schema.states.find(schema.states.texts)
+        if (states < 0).all():
+            raise InputError(
+                f"The policy has none of the log's states: it has '{self.schema.states.name(0)}' "
+                f"where the log has '{schema.states.name(0)}'."
+            )
+        probs = np.pad(self.probs(States(states)), ((0, 0), (0, 1)))
+        return probs[:, self.schema.actions.find(schema.actions.texts)], probs.sum(1) > 0
+
+    def _write(self, folder: Path, readable: Path) -> None:
+        super()._write(folder, readable)
+        write_table(self.to_frame(), readable / "policy.csv")
