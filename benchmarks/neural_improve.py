@@ -3,7 +3,6 @@
 python benchmarks/neural_improve.py {cartpole,pendulum,navigation,icu_sepsis}
 """
 
-import importlib
 import sys
 import time
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from common import save
 
 import jaxoffpac as jo
+from jaxoffpac.logs.learning.method import Method
 
 SEEDS = range(5)
 
@@ -25,8 +25,7 @@ def chances(policy: Any, observations: np.ndarray) -> np.ndarray:
 
 def improved(log: Any, gamma: float, seed: int) -> tuple[Any, dict[str, Any]]:
     """The policy, and what the report says. The times include compilation."""
-    training = importlib.import_module("jaxoffpac.logs.api.improve")
-    found, train = {}, training._learn
+    found, train = {}, Method.learn
 
     def timed(*arguments: Any) -> Any:
         wall, cpu = time.perf_counter(), time.process_time()
@@ -35,7 +34,7 @@ def improved(log: Any, gamma: float, seed: int) -> tuple[Any, dict[str, Any]]:
         return result
 
     began = time.process_time()
-    with mock.patch.object(training, "_learn", timed):
+    with mock.patch.object(Method, "learn", timed):
         report = jo.improve(log, gamma=gamma, seed=seed)
     found["cpu_s_with_report"] = time.process_time() - began
     return report.policy, found | {"value": list(report.value), "warnings": report.warnings}

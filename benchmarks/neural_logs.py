@@ -10,9 +10,9 @@ import pandas as pd
 from common import true_return
 
 import jaxoffpac as jo
-from jaxoffpac.logs.api.improve import _learn
 from jaxoffpac.logs.data.decisions import find_horizon
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.learning.method import Method
 from jaxoffpac.logs.learning.settings import Training
 from jaxoffpac.problems.external import icu_sepsis_arrays
 
@@ -54,7 +54,7 @@ def trained(log: Log, gamma: float, learner: Any = None, **settings: Any) -> Any
     """The policy of `improve(log, holdout=0.3)`, without the time that its report takes."""
     training = Training(**settings)
     seen = log.split(0.3, training.seed)[1]
-    return _learn(log, seen, gamma, find_horizon(log), learner, training, False).policy
+    return Method(log, gamma, find_horizon(log), learner, training).learn(seen).policy
 
 
 def logged_score(log: pd.DataFrame) -> float:

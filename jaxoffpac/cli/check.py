@@ -4,9 +4,10 @@ from pathlib import Path
 
 import tyro
 
-from jaxoffpac.logs.data.summary import describe, summarise
+from jaxoffpac.logs.data.summary import summarise
 from jaxoffpac.logs.reading.assembly import read_log
 from jaxoffpac.logs.reading.layout import Layout
+from jaxoffpac.logs.report.reading import describe
 
 
 def run(log: tyro.conf.Positional[Path], layout: Layout) -> None:

@@ -1,27 +1,32 @@
 """Several policies on one log, and the difference between each two."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.api.evaluate import prepared
+from jaxoffpac.logs.api.evaluate import checked_settings
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.diagnostics.findings import Baseline, appraise, explained
+from jaxoffpac.logs.data.summary import summarise
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.diagnostics.findings import diagnose
+from jaxoffpac.logs.diagnostics.log_checks import log_warnings
 from jaxoffpac.logs.diagnostics.provenance import was_learned_from
+from jaxoffpac.logs.inference.behaviour import Behaviour
 from jaxoffpac.logs.inference.differences import Compared, differences_of, leader_of
+from jaxoffpac.logs.inference.estimates import estimate, fit_nuisances
 from jaxoffpac.logs.inference.subgroups import explain
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
+from jaxoffpac.logs.policies.functions import column_rule
+from jaxoffpac.logs.policies.targets import constant_policy, target_policy
+from jaxoffpac.logs.reading.assembly import as_log
 from jaxoffpac.logs.report.comparison import Comparison
+from jaxoffpac.logs.report.report import Report
 
-if TYPE_CHECKING:
-    from jaxoffpac.logs.policies.targets import Acting
-
-Reader = Callable[[Decisions], "Acting"]
+Reader = Callable[[Decisions], TargetPolicy]
 
 
 def compare(
@@ -45,42 +50,45 @@ def compare(
         learner: What fits the critics, as for `evaluate`.
         critic_steps: The most iterations that a critic may take.
     """
-    readers = list(_readers({} if policy is None else policy, always, policy_column))
+    policies = {} if policy is None else policy
+    readers = list(_readers(policies, always, policy_column))
     check_names([name for name, _ in readers])
-    log, decisions, settings = prepared("compare", log, gamma, learner, critic_steps)
-    found = {name: _read(name, reader, decisions) for name, reader in readers}
-    taught = {str(name) for name, each in (policy or {}).items() if was_learned_from(each, log)}
+    # Reading and data
+    log = as_log(log)
+    decisions, settings = checked_settings("compare", log, gamma, learner, critic_steps)
+    summary, of_the_log = summarise(log), log_warnings(log, decisions.gamma)
+    # Policies
+    targets = {name: _read(name, reader, decisions) for name, reader in readers}
+    in_sample = {str(name) for name, each in policies.items() if was_learned_from(each, log)}
 
-    # Each policy has the critics that `evaluate` would fit. Were they shown a rival's choices,
-    # one rival that reads an outcome would bias them all.
-    compared, reports, leading, shared = {}, {}, {}, None
-    for name, acting in found.items():
-        target, omitted = acting.target, acting.omitted
-        baseline = None if target.is_covariate else shared
-        if baseline is None:
+    reports, compared, joint_gains, leading, shared = {}, {}, {}, {}, None
+    for name, target in targets.items():
+        # Nuisance. Those that adjust for one policy's actions cannot serve another: a rival that
+        # reads an outcome would bias them all.
+        behaviour = shared
+        if behaviour is None or target.is_covariate:
             chosen = choose_learner(learner, decisions, target, critic_steps)
-            baseline = Baseline(log, decisions, chosen)
-            shared = shared if target.is_covariate else baseline
-        appraisal = appraise(log, decisions, target, baseline.learner, omitted, baseline)
-        words = explain(decisions, target).policy_in_words
-        report = replace(appraisal.report, policy_in_words=words, settings=settings)
-        reports[name] = report.in_sample() if name in taught else report
-        appraisal = appraisal._replace(report=reports[name])
-        compared[name] = Compared.of(appraisal, target, decisions.log.units, len(found))
+            behaviour = Behaviour(log, decisions, chosen)
+            shared = shared if target.is_covariate else behaviour
+        nuisances = fit_nuisances(target, behaviour)
+        # Inference and diagnostics
+        findings = diagnose(estimate(nuisances, behaviour), of_the_log, name in in_sample)
+        reports[name] = Report.of(findings, summary, settings)
+        compared[name] = Compared.of(findings.estimates, findings.trusted)
+        joint_gains[name] = findings.estimates.joint_gain_interval(len(targets))
         if name == leader_of(compared):  # The critics of many policies would not fit in memory.
-            leading = {name: appraisal}
-    ((leader, appraisal),) = leading.items()
-    reports[leader] = explained(appraisal, decisions, found[leader].target)
-    # A difference is one value minus another, so it has the values' sign.
-    differences = differences_of(compared, decisions.log.units, reports[leader].rounding)
-    if log.minimise:
-        differences = [d.swapped()._replace(first=d.first, second=d.second) for d in differences]
-    return Comparison(
-        {name: report.in_user_sign() for name, report in reports.items()},
-        differences,
-        {name: each.joint_gain for name, each in compared.items()},
-        leader,
-    )
+            leading = {name: findings.estimates}
+
+    # Report
+    ((leader, estimates),) = leading.items()
+    for name, report in reports.items():
+        if name == leader:
+            reports[name] = report.explained(estimates)
+        else:
+            words = explain(decisions, targets[name]).policy_in_words
+            reports[name] = dataclasses.replace(report, policy_in_words=words)
+    differences = differences_of(compared, decisions.log, reports[leader].rounding)
+    return Comparison(reports, differences, joint_gains, leader)
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -96,21 +104,19 @@ def check_names(names: Sequence[str]) -> None:
 def _readers(
     policies: Mapping[str, object], actions: Sequence[str | float], columns: Sequence[str]
 ) -> Iterator[tuple[str, Reader]]:
-    from jaxoffpac.logs.policies import functions, targets
-
-    if not hasattr(policies, "items") or hasattr(policies, "columns"):
+    if not isinstance(policies, Mapping):
         raise InputError(
             f"policy is a {type(policies).__name__}; expected a dict from names to policies."
         )
     for name, policy in policies.items():
-        yield str(name), functools.partial(targets.acting, policy)
+        yield str(name), functools.partial(target_policy, policy)
     for action in np.atleast_1d(actions) if np.isscalar(actions) else actions:
-        yield str(action), functools.partial(targets.always, action)
+        yield str(action), functools.partial(constant_policy, action)
     for column in map(str, np.atleast_1d(columns)):
-        yield column, functools.partial(targets.acting, functions.column_rule(column))
+        yield column, functools.partial(target_policy, column_rule(column))
 
 
-def _read(name: str, reader: Reader, decisions: Decisions) -> "Acting":
+def _read(name: str, reader: Reader, decisions: Decisions) -> TargetPolicy:
     try:
         return reader(decisions)
     except InputError as error:

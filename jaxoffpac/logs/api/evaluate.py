@@ -1,18 +1,24 @@
 """The value of any policy, from a log alone."""
 
-import dataclasses
 from typing import Any
 
 from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions, discount_for, find_horizon
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.diagnostics.findings import assess
+from jaxoffpac.logs.data.summary import summarise
+from jaxoffpac.logs.diagnostics.findings import diagnose
+from jaxoffpac.logs.diagnostics.log_checks import log_warnings
 from jaxoffpac.logs.diagnostics.provenance import was_learned_from
+from jaxoffpac.logs.inference.behaviour import Behaviour
+from jaxoffpac.logs.inference.estimates import estimate, fit_nuisances
+from jaxoffpac.logs.learning.settings import Setting
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner, choose_learner
+from jaxoffpac.logs.policies.functions import column_rule
+from jaxoffpac.logs.policies.targets import constant_policy, target_policy
 from jaxoffpac.logs.reading.assembly import as_log
-from jaxoffpac.logs.report.report import Report, Setting
+from jaxoffpac.logs.report.report import Report
 
 
 def evaluate(
@@ -41,31 +47,38 @@ def evaluate(
             estimator. By default, cross-validation chooses.
         critic_steps: The most iterations that a critic may take.
     """
-    from jaxoffpac.logs.policies import functions, targets
-
     if sum(each is not None for each in (policy, always, policy_column)) != 1:
         raise InputError("Give exactly one of --policy, --always and --policy-column.")
-    log, decisions, settings = prepared("evaluate", log, gamma, learner, critic_steps)
-    if policy_column is not None:
-        policy = functions.column_rule(policy_column)
-    found = (
-        targets.acting(policy, decisions) if always is None else targets.always(always, decisions)
-    )
-    report = assess(log, decisions, found.target, learner, critic_steps, found.omitted)
+    # Reading and data
+    log = as_log(log)
+    decisions, settings = checked_settings("evaluate", log, gamma, learner, critic_steps)
     given = {"always": always, "policy_column": policy_column}
     settings |= {key: str(value) for key, value in given.items() if value is not None}
-    report = dataclasses.replace(report, settings=settings).in_user_sign()
-    return report.in_sample() if was_learned_from(policy, log) else report
+    # Policies
+    policy = policy if policy_column is None else column_rule(policy_column)
+    target = (
+        target_policy(policy, decisions) if always is None else constant_policy(always, decisions)
+    )
+    # Nuisance
+    behaviour = Behaviour(log, decisions, choose_learner(learner, decisions, target, critic_steps))
+    nuisances = fit_nuisances(target, behaviour)
+    # Inference
+    estimates = estimate(nuisances, behaviour)
+    # Diagnostics
+    findings = diagnose(
+        estimates, log_warnings(log, decisions.gamma), was_learned_from(policy, log)
+    )
+    # Report
+    return Report.of(findings, summarise(log), settings).explained(estimates)
 
 
-def prepared(
-    command: str, source: object, gamma: float | None, learner: LearnerChoice, critic_steps: int
-) -> tuple[Log, Decisions, dict[str, Setting]]:
-    """The log, its decisions, and the checked settings as a report shows them."""
+def checked_settings(
+    command: str, log: Log, gamma: float | None, learner: LearnerChoice, critic_steps: int
+) -> tuple[Decisions, dict[str, Setting]]:
+    """The log's decisions, and the settings as a report shows them."""
     if checks.indices("critic_steps", [critic_steps], 1, None)[0] < 1:
         raise InputError("critic_steps must be 1 or more.")
-    log = as_log(source)
     name = check_learner(learner, log)
     decisions = Decisions.of(log, discount_for(log, gamma), find_horizon(log))
     settings = {"command": command, "gamma": decisions.gamma, "critic_steps": int(critic_steps)}
-    return log, decisions, settings | {"learner": name}
+    return decisions, settings | {"learner": name}

@@ -1,47 +1,27 @@
 """From a log to a better policy, with an honest estimate of its value."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import (
-    FEW_STEPS,
-    FOLDS,
-    Decisions,
     discount_for,
     find_horizon,
-    step_numbers,
 )
-from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.summary import summarise
-from jaxoffpac.logs.diagnostics.findings import explained, untested
-from jaxoffpac.logs.diagnostics.provenance import provenance
-from jaxoffpac.logs.inference.bias import fitted
+from jaxoffpac.logs.diagnostics.findings import Findings, diagnose
+from jaxoffpac.logs.diagnostics.log_checks import log_warnings
+from jaxoffpac.logs.inference.behaviour import Behaviour
+from jaxoffpac.logs.inference.estimates import estimate, fit_nuisances
 from jaxoffpac.logs.learning.budget import Budget
-from jaxoffpac.logs.learning.budgeted import learn_within_budget
-from jaxoffpac.logs.learning.networks import learn_network
-from jaxoffpac.logs.learning.policy_iteration import learn_from_scores
-from jaxoffpac.logs.learning.rules import learn_rules
-from jaxoffpac.logs.learning.settings import ESTIMATING, Learned, Training
-from jaxoffpac.logs.learning.stages import learn_stages
-from jaxoffpac.logs.learning.tables import learn_table
-from jaxoffpac.logs.learning.validation import CrossFitted, HeldOut, Trial
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner
-from jaxoffpac.logs.policies.targets import acting
+from jaxoffpac.logs.learning.method import Method
+from jaxoffpac.logs.learning.settings import Training
+from jaxoffpac.logs.learning.validation import Tested, Validation
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, check_learner, choose_learner
+from jaxoffpac.logs.policies.targets import target_policy
 from jaxoffpac.logs.reading.assembly import as_log
+from jaxoffpac.logs.report.learned import with_learned_policy
 from jaxoffpac.logs.report.report import Report
-from jaxoffpac.logs.report.tradeoffs import simplification, spending
-
-# Up to this many discounted steps per episode, a few rounds of given critics reach far enough.
-SHORT_REACH, FEW_ACTIONS = 12, 8
-MOST_SCORED_PAIRS = 50_000_000
-CROSS_FITTED = (
-    "The policy learned from every row. Its value is that of the same training on four fifths of "
-    "them, with each fifth in turn as the test. The groups describe the policy itself, on rows "
-    "that it learned from, so their gains may run high."
-)
 
 
 def improve(
@@ -69,109 +49,33 @@ def improve(
     Returns:
         A report whose `policy` is the learned one and whose `save` writes both.
     """
+    # Reading and data
     settings, log = Training.of(training), as_log(log)
-    settings = settings.for_log(log)
-    name, gamma, horizon = check_learner(learner, log), discount_for(log, gamma), find_horizon(log)
+    settings, gamma = settings.for_log(log), discount_for(log, gamma)
     budget = None if max_share is None or max_share == {} else Budget.of(log, max_share)
-    _check(log, settings, budget)
+    shown = {"command": "improve", "gamma": gamma, "learner": check_learner(learner, log)}
+    # Learning, which runs the nuisance stage on the training rows
+    method = Method(log, gamma, find_horizon(log), learner, settings, budget, progress)
+    validation = Validation.of(method)
+    learned, decisions, tested = validation.learned, validation.decisions, validation.tested()
+    # Nuisance, inference and diagnostics, on rows that the policy did not see
+    chosen = choose_learner(learner, decisions, tested.target, settings.critic_steps)
+    behaviour, of_the_log = Behaviour(log, decisions, chosen), log_warnings(log, gamma)
 
-    def learn(seen: Log) -> Learned:
-        if budget:
-            decisions = Decisions.of(seen, gamma, horizon)
-            return learn_within_budget(log, decisions, learner, settings, budget)
-        if log.schema.stages:
-            return learn_stages(Decisions.of(seen, gamma, horizon), learner, settings)
-        if not settings.rules:
-            return _learn(log, seen, gamma, horizon, learner, settings, progress)
-        is_direct = horizon == 1 or gamma == 0
-        full = None if is_direct else _learn(log, seen, gamma, horizon, learner, settings, progress)
-        return learn_rules(Decisions.of(seen, gamma, horizon), learner, settings, full)
+    def assess(tested: Tested) -> Findings:
+        nuisances = fit_nuisances(tested.target, behaviour, tested.adapted(chosen))
+        return diagnose(estimate(nuisances, behaviour), of_the_log)
 
-    tested, seen = log, log
-    if settings.holdout and not settings.all_data:
-        tested, seen = log.split(settings.holdout, settings.seed)
-    learned = learn(seen)
-    decisions, trial, sections = Decisions.of(tested, gamma, horizon), None, []
-    target = acting(learned.policy, decisions).target
-    if settings.all_data:
-        report = untested(decisions, target, learner, settings.critic_steps)
+    findings = None if settings.all_data else assess(tested)
+    alternatives = (assess(validation.tested(n)) for n in range(len(learned.alternatives)))
+    # Report
+    summary = summarise(log, settings.min_count)
+    if findings is None:
+        report = Report.untested(behaviour, tested.target, of_the_log, summary, shown)
     else:
-        crossing = settings.cross_fit
-        design = CrossFitted.of(decisions, learn) if crossing else HeldOut(decisions, learned)
-        trial = Trial(log, design, learner, settings.critic_steps)
-        appraisal = trial.appraisal(lambda each: each.policy)
-        # The groups describe the policy that is saved, not those of the folds.
-        critics = (
-            fitted(decisions, target, trial.learner).critics if crossing else appraisal.critics
-        )
-        report = explained(appraisal._replace(critics=critics), decisions, target)
-        if settings.rules and learned.alternatives:
-            sections.append(simplification(appraisal, trial))
-    if budget:
-        sections.append(spending(budget, learned, Decisions.of(log, gamma, horizon), trial))
-
-    notes = [*report.log["assumptions"], *settings.notes(learned.used)]
-    notes += [CROSS_FITTED] * bool(settings.cross_fit)
-    used = {"command": "improve", "gamma": gamma, "learner": name, **settings.only(*ESTIMATING)}
-    report = dataclasses.replace(
-        report,
-        warnings=[*learned.warnings, *report.warnings],
-        diagnostics=report.diagnostics | {"policy_class": learned.kind},
-        log=summarise(log, settings.min_count) | {"assumptions": notes},
-        policy=dataclasses.replace(learned.policy, learned_from=provenance(log, seen)),
-        settings=used | learned.used | ({"max_share": budget.max_share} if budget else {}),
-        policy_in_words=str(learned.policy) if settings.rules else report.policy_in_words,
-        sections=(*report.sections, *sections),
-    )
-    return report.in_user_sign()
-
-
-def _check(log: Log, settings: Training, budget: Budget | None) -> None:
-    """Refuse what training would find impossible."""
-    columns = log.schema.states.columns
-    if settings.rules:
-        if not log.schema.actions.texts:
-            raise InputError("--rules needs actions that are labels. Put the amounts into bands.")
-        if budget:
-            raise InputError(
-                "Rules cannot keep to --max-share, since each gives one action to all whom it "
-                "describes. Leave out --rules or --max-share."
-            )
-    elif len(columns) > 1 and (taken := {"action", "probability"} & set(columns)):
-        raise InputError(f"policy.csv needs the name '{taken.pop()}'. Rename that state column.")
-    if settings.cross_fit and (count := log.units.max() + 1) < FOLDS:
-        raise InputError(f"--cross-fit needs {FOLDS} {log.unit_kind}, and there are {count}.")
-
-
-def _learn(
-    whole: Log,
-    log: Log,
-    gamma: float,
-    horizon: int | None,
-    learner: LearnerChoice,
-    settings: Training,
-    progress: bool,
-) -> Learned:
-    """Given critics serve a short horizon. Over a long one, DR-Off-PAC learns its own."""
-    states, actions = log.schema.shape
-    networks = not actions or bool(log.schema.features)
-    reach = (gamma ** step_numbers(log)).sum() / log.num_episodes if horizon else _reach(log, gamma)
-    if networks:
-        quick = reach <= SHORT_REACH and actions <= FEW_ACTIONS
-        # DR-Off-PAC's own networks know no masks.
-        scored = actions > 1 and (quick or (horizon or math.inf) <= FEW_STEPS)
-        scored = scored or log.allowed is not None
-    else:
-        # With a single state and no more to adjust for, a table's own critics are the same.
-        plain = states == 1 and horizon == 1 and not log.schema.features
-        few = horizon is not None and horizon <= FEW_STEPS and not plain
-        scored = few and actions > 1 and len(log) * actions <= MOST_SCORED_PAIRS
-    if not (scored or networks):
-        return learn_table(whole, log, gamma, settings, progress)
-    learn = learn_from_scores if scored else learn_network
-    return learn(whole, Decisions.of(log, gamma, horizon), learner, settings, progress)
-
-
-def _reach(log: Log, gamma: float) -> float:
-    """The discounted steps of an episode, were its chance of ending the same at each."""
-    return 1 / max(1 - gamma * (1 - log.terminated.mean()), 1e-12)
+        estimates = findings.estimates
+        if settings.cross_fit:  # The groups describe the saved policy, not those of the folds.
+            saved = fit_nuisances(target_policy(learned.policy, decisions), behaviour)
+            estimates = dataclasses.replace(estimates, nuisances=saved)
+        report = Report.of(findings, summary, shown).explained(estimates)
+    return with_learned_policy(report, method, validation, findings, alternatives)

@@ -8,7 +8,15 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.log import Log, States
-from jaxoffpac.logs.predict import NUMBER, UNSEEN, Labels, Restriction, Schema, in_days
+from jaxoffpac.logs.predict import (
+    NUMBER,
+    NUMBER_WORDS,
+    UNSEEN,
+    Labels,
+    Restriction,
+    Schema,
+    in_days,
+)
 
 
 class Column(NamedTuple):
@@ -29,6 +37,19 @@ class Column(NamedTuple):
             for (text,) in self.labels.texts
         ]
         return np.array([*spelled, np.nan])[self.values.astype(int)]
+
+    def spelt_as(self, texts: Sequence[str]) -> list[str]:
+        """Each value as text. A number that one of `texts` spells, as "yes" does 1, takes that."""
+        if self.labels is not None:
+            return [self.labels.texts[code][0] for code in self.values.astype(int)]
+        if self.date_form:
+            numbers = np.array([in_days(text, self.date_form) for text in texts])
+        else:
+            numbers = np.array([NUMBER_WORDS.get(text.lower(), _number(text)) for text in texts])
+        # A column in single precision has digits that its labels lack.
+        rounded = zip(numbers.astype(np.float32).tolist(), texts, strict=True)
+        known = dict(rounded) | dict(zip(numbers.tolist(), texts, strict=True))
+        return ["" if np.isnan(x) else known.get(x, str(x)) for x in self.values.tolist()]
 
     def codes_in(self, labels: Labels) -> np.ndarray:
         """Each value's code among other labels."""

@@ -119,9 +119,6 @@ class Decisions:
         future = np.cumsum(self.gamma ** np.arange(self.horizon or 1))
         return future[len(future) - 1 - self.steps] / future[-1]
 
-    def without_history(self) -> Self:
-        return dataclasses.replace(self, history=())
-
     @property
     def is_short(self) -> bool:
         """Whether episodes have so few steps that their weights can multiply."""

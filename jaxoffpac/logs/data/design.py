@@ -9,7 +9,7 @@ from jaxoffpac.logs.data.columns import Column, feature_columns, state_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import fit_coding
 from jaxoffpac.logs.data.log import PRIVATE_SHARE
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.data.target import TargetPolicy
 
 MOST_CATEGORIES = 300
 # Among so many labels, one with fewer rows is left to the linear adjustment. A model would learn
@@ -49,6 +49,12 @@ class Design(NamedTuple):
     described: int = 0
     """How many of the first inputs are all that describes the state, where that is known."""
     labels: tuple[LabelBlock, ...] = ()
+    of_target: range = range(0)
+    """The inputs that are the target policy's own probabilities."""
+
+    def without_target(self) -> np.ndarray:
+        table = np.delete(self.table, self.of_target, 1)
+        return table if table.size else np.zeros((len(table), 1), np.float32)
 
 
 def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
@@ -85,6 +91,7 @@ def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
     if decisions.num_actions > 1 and target.is_covariate:
         shown = np.argsort(-target.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
         blocks += [(_centred(p[target.index, None]), False) for p in target.table.T[shown]]
+    of_target = range(described, sum(block.shape[1] for block, _ in blocks[1:]))
     clocks = np.zeros((size, 0))
     if decisions.horizon and decisions.horizon > 1:
         bands = min(decisions.horizon, MOST_STEP_BANDS)
@@ -96,7 +103,7 @@ def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
     blocks = blocks[1:] or blocks
     numeric = np.concatenate([np.full(block.shape[1], flag) for block, flag in blocks])
     table = np.hstack([block for block, _ in blocks])
-    return Design(table, numeric, clocks, described, tuple(labels))
+    return Design(table, numeric, clocks, described, tuple(labels), of_target)
 
 
 def most_categories(columns: list[Column], places: int) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 import numpy as np
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.predict import Restriction, Schema
+from jaxoffpac.logs.predict import Label, Restriction, Schema
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +43,12 @@ class Source(Protocol):
 
     def frame(self) -> "pd.DataFrame":
         """All its columns under their own names, in its own order and with its own index."""
+        ...
+
+    def labels(
+        self, columns: Sequence[str], *, empty_is_label: bool
+    ) -> tuple[np.ndarray, list[Label]]:
+        """Each row's code among the distinct texts of some columns, and those texts."""
         ...
 
     def header(self, column: str) -> str:

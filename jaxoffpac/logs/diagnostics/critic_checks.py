@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.diagnostics.leakage import memorisation
-from jaxoffpac.logs.inference.intervals import Interval
-from jaxoffpac.logs.nuisance.critics import Critics, EstimatorValues, TargetPolicy, effective_size
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.inference.estimates import Estimates
+from jaxoffpac.logs.nuisance.critics import Coverage, Critics, effective_size
 
 UNCOVERED_SHARES = 0.01, 0.10
 FEWEST_EFFECTIVE_ROWS = 30
@@ -17,36 +17,20 @@ DISAGREEMENT_WIDTHS, DISAGREEMENT_SHARE = 4, 0.05
 WEIGHT_ERRORS, WEIGHT_TOLERANCE = 3.5, 0.1
 
 
-def uncovered_limit(critics: Critics) -> float:
-    return min(UNCOVERED_SHARES[0] + critics.coverage.usual, UNCOVERED_SHARES[1])
+def uncovered_limit(coverage: Coverage) -> float:
+    return min(UNCOVERED_SHARES[0] + coverage.usual, UNCOVERED_SHARES[1])
 
 
 def effective_sample_size(critics: Critics) -> float:
     return effective_size(critics.weights * critics.attrition.observed)
 
 
-def critic_warnings(
-    decisions: Decisions,
-    target: TargetPolicy,
-    critics: Critics,
-    value: Interval,
-    estimators: EstimatorValues | None,
-) -> list[str]:
-    checks = (
-        _support(decisions, critics),
-        _divergence(decisions, critics, value, estimators),
-        memorisation(decisions, target, critics),
-        _weights(decisions, target),
-    )
-    return [warning for check in checks for warning in check]
-
-
-def _support(decisions: Decisions, critics: Critics) -> Iterator[str]:
-    if (share := critics.coverage.uncovered) > uncovered_limit(critics):
+def check_support(decisions: Decisions, critics: Critics, coverage: Coverage) -> Iterator[str]:
+    if (share := coverage.uncovered) > uncovered_limit(coverage):
         valued = "as if it acted like the log there" if critics.tabular else "by extrapolation"
         timed = critics.tabular and (decisions.horizon or 0) > 1
         advice = " If a time limit ends the episodes, mark them as truncated." * timed
-        where = f", above all where {region}" if (region := critics.coverage.region) else ""
+        where = f", above all where {region}" if (region := coverage.region) else ""
         yield (
             f"{share:.1%} of the policy's decisions are actions or states that the evaluated rows "
             f"never show{where}. They were valued {valued}. Log more of what the policy does."
@@ -66,9 +50,9 @@ def _support(decisions: Decisions, critics: Critics) -> Iterator[str]:
         yield "Every evaluated reward is 0. If rewards are rare, the log is too small."
 
 
-def _divergence(
-    decisions: Decisions, critics: Critics, value: Interval, estimators: EstimatorValues | None
-) -> Iterator[str]:
+def check_convergence(estimates: Estimates) -> Iterator[str]:
+    decisions, critics = estimates.decisions, estimates.nuisances.critics
+    value, estimators = estimates.unclipped_interval, estimates.estimators
     if not critics.converged:
         yield (
             f"The critics are unconverged after {critics.steps:,} steps. Raise --critic-steps, or "
@@ -77,12 +61,12 @@ def _divergence(
     least, most = (float(each[0]) for each in decisions.possible_returns())
     width, rounding = value.high - value.low, 1e-6 * abs(value.estimate)
     # The ratio estimate is left out: it is noisy even where all is well.
-    estimates = (
+    found = (
         value.estimate,
         *((estimators.direct, estimators.doubly_robust) if estimators else ()),
     )
     slack = width / 2 + rounding
-    if outside := [each for each in estimates if not least - slack <= each <= most + slack]:
+    if outside := [each for each in found if not least - slack <= each <= most + slack]:
         yield (
             f"An estimate of {outside[0]:.4g} lies outside the possible returns, {least:.4g} to "
             f"{most:.4g}, so the critics diverged. Lower gamma, or try --learner linear."
@@ -99,7 +83,7 @@ def _divergence(
         )
 
 
-def _weights(decisions: Decisions, target: TargetPolicy) -> Iterator[str]:
+def check_propensities(decisions: Decisions, target: TargetPolicy) -> Iterator[str]:
     """Right propensities give any policy a mean weight of 1, and no action more than that."""
     if (propensities := decisions.propensities) is None:
         return

@@ -1,14 +1,14 @@
-"""Policies that have seen the outcomes on which they are valued."""
+"""A policy that was fitted to the outcomes on which it is valued."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.linalg import norm
 
-from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.design import design_matrix
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Candidate, Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
 from jaxoffpac.logs.nuisance.propensities import (
@@ -32,40 +32,9 @@ MEMORISED = (
 )
 
 
-def refuse_hindsight(decisions: Decisions, target: TargetPolicy) -> None:
-    """Call a function again with other rewards and other logged actions in some rows.
-
-    These are each unit's last rows, since a policy may well read what came before a decision.
-    """
-    log, size = decisions.log, len(decisions)
-    if target.probe is None or log.schema.stages:  # There it is shown only what was known.
-        return
-    last = np.zeros(log.units.max() + 1, int)
-    last[log.units] = np.arange(size)
-    # What follows a block's last row is in the same episode.
-    watched = last if log.unit_kind == "blocks" else np.arange(size)
-    named, unchanged = log.reading["columns"], np.arange(len(decisions.steps))
-    actions = log.actions.reshape(size, -1)[:, 0]
-    for role, values, columns in (
-        ("reward", log.rewards, named.get("reward", ())),
-        ("action", actions, named.get("action", ())),
-    ):
-        # Each row gets the value half the way round their order, so that most of them change.
-        order, donors = last[np.argsort(values[last], kind="stable")], unchanged.copy()
-        donors[order] = np.roll(order, len(order) // 2)
-        # A policy that draws at random changes by itself.
-        if (
-            columns
-            and _differ(target, target.probe(columns, donors), watched)
-            and not _differ(target, target.probe((), unchanged), watched)
-        ):
-            raise InputError(
-                f"The policy reads '{columns[0]}', the logged {role} of the very decision that it "
-                "makes, so no log can value it. It may use only what was known before."
-            )
-
-
-def memorisation(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Iterator[str]:
+def check_memorisation(
+    decisions: Decisions, target: TargetPolicy, critics: Critics
+) -> Iterator[str]:
     """Whether what no model can learn of the policy goes with what none can learn of the outcome.
 
     For a policy that is a function of the named columns, the mean of that product is 0 if either
@@ -75,7 +44,7 @@ def memorisation(decisions: Decisions, target: TargetPolicy, critics: Critics) -
         return
     rows = np.flatnonzero(critics.attrition.observed)
     rows = rows[:: len(rows) // MOST_ROWS + 1]
-    inputs = design_matrix(decisions, TargetPolicy(target.table, target.index)).table[rows]
+    inputs = (critics.design or design_matrix(decisions, target)).without_target()[rows]
     actions, folds, count = decisions.actions[rows], decisions.folds[rows], decisions.num_actions
     chosen, places = target.table.argmax(1)[target.index[rows]], np.arange(len(rows))
     targets, units = (critics.q_logged + critics.td_errors)[rows], decisions.log.units[rows]
@@ -107,9 +76,4 @@ def _reads_unnamed(decisions: Decisions, target: TargetPolicy) -> bool:
     assert target.probe
     donors = np.random.default_rng(0).permutation(len(decisions.steps))
     probed = target.probe(decisions.log.reading["ignored_columns"], donors)
-    return _differ(target, probed, np.arange(len(decisions)))
-
-
-def _differ(first: TargetPolicy, second: TargetPolicy, places: np.ndarray) -> bool:
-    key = np.random.default_rng(0).random(first.table.shape[1])
-    return not np.allclose(*((each.table @ key)[each.index[places]] for each in (first, second)))
+    return target.differs_from(probed, np.arange(len(decisions)))

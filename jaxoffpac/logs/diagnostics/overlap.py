@@ -12,17 +12,17 @@ from scipy import special
 
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.regression_tree import MOST_SEARCHED_CELLS
-from jaxoffpac.logs.nuisance.critics import Coverage, Critics, TargetPolicy, arrivals, share_of
+from jaxoffpac.logs.nuisance.critics import Coverage, Critics, arrivals, share_of
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
-from jaxoffpac.logs.nuisance.drift import strongest_drift
 from jaxoffpac.logs.nuisance.model_critics import RARE_SHARE
 from jaxoffpac.logs.nuisance.outcomes import FEWEST_LEAF_ROWS, MOST_INDICATORS
 
 LEAVES, MOST_ROWS, MOST_LABELS = 12, 20_000, 30
 # That a region is so empty by chance, before Bonferroni's correction for the tree's inputs.
-LEVEL = 0.001
+EMPTY_LEVEL = 0.001
 # A model that has learned of the gap itself must not excuse it: at least this share of an
 # action's overall frequency is expected anywhere.
 THIN = 0.25
@@ -44,7 +44,7 @@ class Question(NamedTuple):
 def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Coverage:
     """The critics' coverage, less any region that the rows show to be empty."""
     coverage, log = critics.coverage, decisions.log
-    if (drift := strongest_drift(decisions, target, critics)) and drift.beyond:
+    if (drift := critics.drift) and drift.beyond:
         region = f"it takes {drift.column.name} to the edge of what was logged"
         coverage = coverage._replace(
             uncovered=min(coverage.uncovered + drift.beyond, 1), region=region
@@ -94,7 +94,7 @@ def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critic
     units = np.bincount(np.unique(np.column_stack([leaves, log.units[rows]]), axis=0)[:, 0])
     expected = np.minimum(expected, units) if log.unit_kind != "blocks" else expected
     is_empty = (counts < RARE_SHARE * due) & (
-        special.pdtr(counts, expected) < LEVEL / len(questions)
+        special.pdtr(counts, expected) < EMPTY_LEVEL / len(questions)
     )
     if not is_empty.any():
         return coverage

@@ -1,6 +1,7 @@
 """Whether a policy is being valued on rows that it learned from, in any order and among others."""
 
 import base64
+import contextlib
 import json
 import zlib
 from collections.abc import Iterable
@@ -54,23 +55,17 @@ def was_learned_from(policy: object, log: Log) -> bool:
 
 
 def _provenance_of(policy: object) -> str:
-    match policy:
-        case Policy():
-            return policy.learned_from
-        case dict():
-            return max(
-                (r.learned_from for r in policy.values() if isinstance(r, Policy)), default=""
-            )
-        case Table():
-            return _provenance_of(policy.name)
-        case str() | Path():
-            path = Path(policy)
-            folder = path.parent if path.name == "policy.csv" else path
-            for each in folder / FOLDER, folder:
-                try:
-                    return str(manifests.read_manifest(each, "policy").get("learned_from", ""))
-                except InputError:  # A table of the user's own has no manifest.
-                    continue
+    if isinstance(policy, Policy):
+        return policy.learned_from
+    if isinstance(policy, dict):
+        return max((r.learned_from for r in policy.values() if isinstance(r, Policy)), default="")
+    if isinstance(policy, Table):
+        return _provenance_of(policy.name)
+    if isinstance(policy, str | Path):
+        folder = path.parent if (path := Path(policy)).name == "policy.csv" else path
+        for each in folder / FOLDER, folder:
+            with contextlib.suppress(InputError):  # A table of the user's own has no manifest.
+                return str(manifests.read_manifest(each, "policy").get("learned_from", ""))
     return ""
 
 

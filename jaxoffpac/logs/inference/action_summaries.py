@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.inference.conditions import listing
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
 
 MOST_NAMED, MOST_TARGETS = 3, 8
 NEARLY_ALL, WORTH_NAMING = 0.995, 0.05

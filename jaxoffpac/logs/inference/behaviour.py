@@ -1,31 +1,64 @@
-"""The return that the log itself earned, had no reward been missing and no episode been cut."""
+"""The behaviour policy's value, had no reward been missing and no episode been cut short."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
-from jaxoffpac.logs.inference.bias import fitted
-from jaxoffpac.logs.inference.intervals import Estimate
-from jaxoffpac.logs.inference.scores import correction, has_returns, policy_value
-from jaxoffpac.logs.nuisance.adjustment import regression_adjusted
-from jaxoffpac.logs.nuisance.critics import Critics, Learner, TargetPolicy
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.inference.history_selection import with_history
+from jaxoffpac.logs.inference.intervals import Estimate, Interval
+from jaxoffpac.logs.inference.scores import correction, has_few_rewards, has_returns, policy_value
+from jaxoffpac.logs.nuisance.critics import Critics, Learner
+from jaxoffpac.logs.nuisance.nuisances import Nuisances
 
 
-def logging_critics(decisions: Decisions, learner: Learner) -> Critics:
-    """Of the logging policy, valued like any other. Its past matters only where rows are lost."""
-    own, target = decisions.as_logged(), TargetPolicy.everywhere(decisions, np.ones(1))
-    if _is_whole(decisions):
-        return regression_adjusted(own, target, learner.critics(own, target))
-    return fitted(own, target, learner).critics
+@dataclasses.dataclass
+class Behaviour:
+    """What all the policies that are valued on the same rows have in common."""
+
+    whole: Log
+    decisions: Decisions
+    """All of `whole`, or its held-out part."""
+    learner: Learner
+
+    @functools.cached_property
+    def critics(self) -> Critics:
+        return _behaviour_critics(self.decisions, self.learner)
+
+    @functools.cached_property
+    def value(self) -> Estimate:
+        return _logged_value(self.decisions, self.learner, lambda: self.critics)
+
+    def interval(self, extremes: tuple[float, float]) -> Interval:
+        return self.possible(self.value.interval(self.decisions.log.units, extremes))
+
+    def possible(self, interval: Interval) -> Interval:
+        """Cut to the possible returns, where the rewards have shown their range."""
+        if not has_few_rewards(self.whole) or np.ptp(self.whole.rewards) == 0:
+            return interval
+        least, most = (float(each[0]) for each in self.decisions.possible_returns(self.whole))
+        if interval.low > most or interval.high < least:
+            return interval
+        return Interval(*np.clip(interval, least, most).tolist())
+
+
+def _behaviour_critics(decisions: Decisions, learner: Learner) -> Critics:
+    """Fitted as any target policy's are. The history matters only where rows are lost."""
+    found = Nuisances.of(
+        decisions.as_logged(), TargetPolicy.everywhere(decisions, np.ones(1)), learner
+    )
+    return (found if _is_whole(decisions) else with_history(found, learner)).critics
 
 
 def _is_whole(decisions: Decisions) -> bool:
     return decisions.log.missing is None and not (decisions.gamma and decisions.log.cut.any())
 
 
-def logged_value(
+def _logged_value(
     decisions: Decisions, learner: Learner, critics: Callable[[], Critics]
 ) -> Estimate:
     """The mean logged return, completed by the logging policy's `critics` where it must be.
@@ -54,7 +87,7 @@ def logged_value(
     cuts = dataclasses.replace(
         decisions, starts=decisions.next_places[starts], start_weights=onward[starts]
     )
-    later = logging_critics(cuts, learner)
+    later = _behaviour_critics(cuts, learner)
     earned += onward * later.values[decisions.next_places] + (censored - lent) * later.expected
     return _mean_of(decisions, earned, masses * attrition.observed).plus(correction(later))
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 
 SHOWN = 15

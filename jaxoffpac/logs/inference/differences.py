@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxoffpac.logs.diagnostics.findings import Appraisal
-from jaxoffpac.logs.inference.intervals import TAIL, Estimate, Interval, widest
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.inference.estimates import Estimates
+from jaxoffpac.logs.inference.intervals import TAIL, Estimate, Interval
 
 
 class Difference(NamedTuple):
@@ -44,32 +44,37 @@ class Difference(NamedTuple):
 
 
 class Compared(NamedTuple):
-    """As much of a policy's appraisal as its differences need."""
+    """As much of a policy's `Estimates` as its differences need. Their critics take more memory."""
 
     value: Estimate
     """With the mean that its report shows."""
-    acts: np.ndarray
+    signatures: np.ndarray
     """(P,): a number that stands for what it does at each place."""
     cells: np.ndarray
     """(N,): each row's state, as its critics divide them."""
-    unseen: np.ndarray
+    extra_errors: np.ndarray
     extremes: tuple[float, float]
     trusted: bool
-    joint_gain: Interval
 
     @classmethod
-    def of(
-        cls, appraisal: Appraisal, target: TargetPolicy, units: np.ndarray, compared: int
-    ) -> Self:
-        report, value, leads, critics, extremes = appraisal
-        assert report.value
-        assert report.gain
-        gains = [each.interval(units, extremes, TAIL / compared) for each in leads]
-        joint_gain = widest(report.gain.estimate, gains)
-        shown = value._replace(mean=report.value.estimate)
-        acts = target.table @ np.random.default_rng(0).random(target.table.shape[1])
-        cells, unseen = critics.actions.rows, critics.extra_errors
-        return cls(shown, acts[target.index], cells, unseen, extremes, report.trusted, joint_gain)
+    def of(cls, estimates: Estimates, trusted: bool) -> Self:
+        nuisances, value = estimates.nuisances, estimates.value_interval.estimate
+        return cls(
+            estimates.value._replace(mean=value),
+            nuisances.target.signatures(),
+            nuisances.critics.actions.rows,
+            estimates.extra_errors,
+            estimates.extremes,
+            trusted,
+        )
+
+    def minus(self, other: Self, units: np.ndarray, tail: float = TAIL) -> Interval:
+        """The paired difference. Extra errors on the same cells cancel where the two act alike."""
+        paired, ours, theirs = self.value.minus(other.value), self.extra_errors, other.extra_errors
+        if ours.shape == theirs.shape and np.array_equal(self.cells, other.cells):
+            paired = paired._replace(extra_variance=float(np.sum((ours - theirs) ** 2)))
+        extremes = *self.extremes, *other.extremes
+        return paired.interval(units, (min(extremes), max(extremes)), tail)
 
 
 def leader_of(compared: Mapping[str, Compared]) -> str:
@@ -77,23 +82,17 @@ def leader_of(compared: Mapping[str, Compared]) -> str:
     return max(compared, key=lambda name: (compared[name].trusted, compared[name].value.mean))
 
 
-def differences_of(
-    compared: Mapping[str, Compared], units: np.ndarray, rounding: float
-) -> list[Difference]:
+def differences_of(compared: Mapping[str, Compared], log: Log, rounding: float) -> list[Difference]:
     """For each two, in the order given. Up to `rounding`, a difference is none."""
     pairs, found = list(itertools.combinations(compared.items(), 2)), []
     for (first, one), (second, other) in pairs:
-        paired = one.value.minus(other.value)
-        if one.unseen.shape == other.unseen.shape and np.array_equal(one.cells, other.cells):
-            paired = paired._replace(extra_variance=float(np.sum((one.unseen - other.unseen) ** 2)))
-        both = *one.extremes, *other.extremes
-        alone, joint = (
-            paired.interval(units, (min(both), max(both)), TAIL / n) for n in (1, len(pairs))
-        )
+        alone, joint = (one.minus(other, log.units, TAIL / n) for n in (1, len(pairs)))
         # Two that act alike are worth the same, even if their critics differ.
-        if np.array_equal(one.acts, other.acts) or max(map(abs, alone)) <= rounding:
+        if np.array_equal(one.signatures, other.signatures) or max(map(abs, alone)) <= rounding:
             alone = joint = Interval(0.0, 0.0, 0.0)
         better = first if joint.low > rounding else second if joint.high < -rounding else None
         trusted = one.trusted and other.trusted
+        if log.minimise:  # A difference is one value minus another, so it has the values' sign.
+            alone, joint = alone.negated(), joint.negated()
         found.append(Difference(first, second, *alone, *joint[1:], better if trusted else None))
     return found

@@ -12,18 +12,15 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test
 from jaxoffpac.logs.nuisance.adjustment import by_stage, has_known_weights, named_functions
 from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, scaled
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, arrivals
-from jaxoffpac.logs.nuisance.history import is_of_actions, summaries
+from jaxoffpac.logs.nuisance.critics import arrivals
+from jaxoffpac.logs.nuisance.history import is_of_actions
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
+from jaxoffpac.logs.nuisance.nuisances import Errors, Nuisances
 from jaxoffpac.logs.nuisance.splines import Spline
 
 MOST_FEATURES, MOST_CROSSED = 24, 8
-RANKS, MOST_SCREENED_ROWS = 200, 100_000
+MOST_SCREENED_ROWS = 100_000
 SWAYING_LEVEL = 0.05
-
-
-Errors = list[np.ndarray]
-"""(N,) each: the TD errors, and then anything else that no direction should predict."""
 
 
 class Direction(NamedTuple):
@@ -36,34 +33,6 @@ class Direction(NamedTuple):
     """(N,): a number along which the TD errors of all actions may have a trend."""
     errors: Errors | None = None
     """Those that it is tested on, if they are of other critics than the final ones."""
-
-
-class Nuisances(NamedTuple):
-    """What is checked."""
-
-    decisions: Decisions
-    target: TargetPolicy
-    critics: Critics
-    markov: "Nuisances | None" = None
-    """The same before the critics were shown any history."""
-
-    @property
-    def errors(self) -> Errors:
-        """For a table also the rewards' ranks in each cell, so a few huge ones hide nothing."""
-        decisions, critics = self.decisions, self.critics
-        if not critics.tabular:
-            return [critics.td_errors]
-        rewards, seen = decisions.log.rewards, critics.attrition.observed > 0
-        ranks = seen * np.searchsorted(np.sort(rewards[:: len(rewards) // RANKS + 1]), rewards)
-        cells = critics.actions.rows * np.int64(decisions.num_actions) + decisions.actions
-        means = np.bincount(cells, ranks) / np.maximum(np.bincount(cells, seen), 1)
-        return [critics.td_errors, ranks - seen * means[cells]]
-
-    @property
-    def flow(self) -> FlowEquation:
-        """With the measure on the rows that act as the policy does."""
-        flow = FlowEquation.of(self.decisions, self.critics)
-        return flow._replace(measure=flow.measure * self.critics.ratios)
 
 
 def _direction(name: str, spline: Spline, flow: FlowEquation, decisions: Decisions) -> Direction:
@@ -81,13 +50,6 @@ def _direction(name: str, spline: Spline, flow: FlowEquation, decisions: Decisio
     )
 
 
-def past_columns(nuisances: Nuisances) -> list[Column]:
-    decisions, _, critics, _ = nuisances
-    return (
-        [] if has_known_weights(decisions) and not critics.markov else summaries(decisions, critics)
-    )
-
-
 def along(columns: list[Column], nuisances: Nuisances) -> Iterator[Direction]:
     flow = nuisances.flow
     for column in columns:
@@ -98,7 +60,7 @@ def along(columns: list[Column], nuisances: Nuisances) -> Iterator[Direction]:
 
 
 def of_the_past(nuisances: Nuisances) -> Iterator[Direction]:
-    return along(past_columns(nuisances), nuisances)
+    return along(nuisances.past, nuisances)
 
 
 def of_lasting_confounders(nuisances: Nuisances) -> Iterator[Direction]:
@@ -155,7 +117,7 @@ def of_time(nuisances: Nuisances) -> Iterator[Direction]:
 
 def of_the_columns(nuisances: Nuisances) -> Iterator[Direction]:
     """Each feature, each two together, all at once, and nearness to a continuous action."""
-    decisions, target, critics, _ = nuisances
+    decisions, target, critics = nuisances.decisions, nuisances.target, nuisances.critics
     if critics.tabular or has_known_weights(decisions):
         return
     columns = feature_columns(decisions.log.schema, decisions.places)[:MOST_FEATURES]
@@ -165,7 +127,9 @@ def of_the_columns(nuisances: Nuisances) -> Iterator[Direction]:
     for (first, ours), (second, theirs) in itertools.combinations(coarse, 2):
         name = f"'{first}' and '{second}' together"
         yield _direction(name, Spline(3 * ours + theirs, none, 10), flow, decisions)
-    if len(decisions) <= MOST_SCREENED_ROWS and (functions := named_functions(decisions, target)):
+    if len(decisions) <= MOST_SCREENED_ROWS and (
+        functions := named_functions(decisions, target, critics)
+    ):
         name = "the named columns together"
         yield Direction(name, flow, _for_own_actions(functions, nuisances), None)
     if not decisions.num_actions:

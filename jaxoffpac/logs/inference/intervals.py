@@ -20,6 +20,9 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def negated(self) -> "Interval":
+        return Interval(0 - self.estimate, 0 - self.high, 0 - self.low)
+
     def rounded(self, number: float, scale: float) -> str:
         """With two digits of the width and of `scale`, the returns' size. With no width, four."""
         width = self.high - self.low

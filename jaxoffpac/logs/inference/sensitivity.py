@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import design_matrix
 from jaxoffpac.logs.inference.observed_confounders import strongest_confounder
 from jaxoffpac.logs.inference.sharp_bounds import FEWEST_ROWS, WeightedOutcomes, odds_to_overturn
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
 
@@ -60,9 +59,7 @@ class Sensitivity(NamedTuple):
 UNTESTED = Sensitivity(None, "There is no estimate of the gain to overturn.")
 
 
-def sensitivity_of(
-    decisions: Decisions, target: TargetPolicy, critics: Critics, gain: float
-) -> Sensitivity:
+def sensitivity_of(decisions: Decisions, critics: Critics, gain: float) -> Sensitivity:
     recorded = decisions.propensities is not None
     if decisions.horizon != 1:
         unknown = "How strong a hidden cause would have to be is worked out for one-step logs only."
@@ -74,7 +71,7 @@ def sensitivity_of(
             "The gain's estimate is not above 0, so there is none for a hidden cause to overturn."
         )
         return Sensitivity(1.0, words, column, known, recorded)
-    odds = odds_to_overturn(gain, _exposed(decisions, target, critics))
+    odds = odds_to_overturn(gain, _weighted_outcomes(decisions, critics))
     found = Sensitivity(odds, "", column, known, recorded)
     return found._replace(in_words=_in_words(found))
 
@@ -109,7 +106,7 @@ def _factor(odds: float) -> str:
     return f"{odds:,.{2 if odds < 2 else 1 if odds < 20 else 0}f}"
 
 
-def _exposed(decisions: Decisions, target: TargetPolicy, critics: Critics) -> WeightedOutcomes:
+def _weighted_outcomes(decisions: Decisions, critics: Critics) -> WeightedOutcomes:
     size, known = len(decisions), critics.actions
     actions, propensities = (
         np.zeros(size, int),
@@ -129,7 +126,7 @@ def _exposed(decisions: Decisions, target: TargetPolicy, critics: Critics) -> We
     usual = float(np.average(sizes[rows], weights=weights[rows])) if len(rows) else 0.0
     outcomes, cells, spreads = decisions.log.rewards[rows], None, np.zeros(len(rows))
     means = known.q[known.rows[rows], actions[rows]]
-    if critics.tabular:
+    if critics.design is None:
         cells = known.rows[rows].astype(np.int64) * decisions.num_actions + actions[rows]
         # A table has seen these very rows, so its small cells would give their outcomes away.
         pooled = np.where(np.bincount(cells)[cells] < FEWEST_ROWS, -1 - actions[rows], cells)
@@ -139,7 +136,7 @@ def _exposed(decisions: Decisions, target: TargetPolicy, critics: Critics) -> We
         )
     elif usual:
         # The rows are in random order. Those past the first are only predicted.
-        fitted, inputs = rows[:MOST_MODELLED_ROWS], design_matrix(decisions, target).table[rows]
+        fitted, inputs = rows[:MOST_MODELLED_ROWS], critics.design.table[rows]
         sample = Sample(inputs, actions[fitted], sizes[fitted], decisions.num_actions or 1)
         found = cross_fit([Linear(), Trees(MOST_ROUNDS)], sample, decisions.folds[rows])
         spreads = found.predictions[np.arange(len(rows)), actions[rows]]

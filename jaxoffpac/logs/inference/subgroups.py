@@ -9,12 +9,13 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, ActionSummary, action_summary
 from jaxoffpac.logs.inference.changes import Change, largest_changes
 from jaxoffpac.logs.inference.intervals import Estimate, Interval
 from jaxoffpac.logs.inference.regression_tree import Part, Search
 from jaxoffpac.logs.inference.scores import has_returns
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, effective_size
+from jaxoffpac.logs.nuisance.critics import Critics, effective_size
 from jaxoffpac.logs.policies.wording import INDENT, stage_title
 
 # A group's gain needs so many rows' worth of evidence about what the policy does there.
@@ -45,8 +46,6 @@ class Explanation(NamedTuple):
     policy_in_words: str
     groups: list[Group]
     changes: list[Change]
-    parts: list[Part]
-    """Each group's conditions and rows."""
 
 
 def explain(
@@ -55,21 +54,19 @@ def explain(
     critics: Critics | None = None,
     extremes: tuple[float, float] = (0, 0),
 ) -> Explanation:
-    """Groups that the policy treats alike, divided further where their gain clearly differs."""
+    """Groups that the policy treats alike. With `critics`, they are divided further where their
+    gain clearly differs, and each gets its gain."""
     log, row_gains = decisions.log, _row_gains(decisions, critics) if critics else None
     stages = [_of_stage(log, n, target, row_gains) for n in range(len(log.schema.stages) or 1)]
     words = "\n".join(text for text, _, _ in stages)
     groups = [group for _, own, _ in stages for group in own]
-    parts = [part for _, _, own in stages for part in own]
+    numbers = _numbered([part for _, _, own in stages for part in own])
     if critics:
-        gains = _gains(decisions, target, critics, parts, extremes)
-        groups = [
-            g._replace(gain=a, contribution=b) for g, (a, b) in zip(groups, gains, strict=True)
-        ]
-    named = [group.where for group in groups], _numbered(parts)
+        gains = zip(groups, _gains(decisions, target, critics, numbers, extremes), strict=True)
+        groups = [group._replace(gain=gain, contribution=part) for group, (gain, part) in gains]
     visits = critics.visits if critics else np.ones(len(log))
-    changes = largest_changes(log, target, visits, named)
-    return Explanation(words, groups, changes, parts)
+    named = [group.where for group in groups], numbers
+    return Explanation(words, groups, largest_changes(log, target, visits, named))
 
 
 def _of_stage(
@@ -142,11 +139,11 @@ def _gains(
     decisions: Decisions,
     target: TargetPolicy,
     critics: Critics,
-    parts: list[Part],
+    numbers: np.ndarray,
     extremes: tuple[float, float],
 ) -> Iterator[tuple[Interval | None, float | None]]:
     """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
-    log, numbers, counted = decisions.log, _numbered(parts), decision_weights(decisions)
+    log, counted = decisions.log, decision_weights(decisions)
     totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
     shares = counted / np.where(totals > 0, totals, 1)[numbers]
     masses = sparse.csr_array((shares, (numbers, np.arange(len(log)))))

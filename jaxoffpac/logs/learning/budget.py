@@ -30,8 +30,10 @@ class Budget:
 
     @classmethod
     def of(cls, log: Log, max_share: Mapping[str, float] | Mapping[int, float]) -> Self:
+        import pandas as pd
+
         labels, caps = log.schema.actions, {}
-        if not hasattr(max_share, "items"):
+        if not isinstance(max_share, Mapping | pd.Series):
             raise InputError(f"max_share is {max_share!r:.60}; expected {{action: share}}.")
         if not (labels.texts and log.terminated.all()):
             raise InputError(

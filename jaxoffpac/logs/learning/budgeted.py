@@ -6,17 +6,22 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.learning import policy_classes
 from jaxoffpac.logs.learning.budget import Budget
 from jaxoffpac.logs.learning.export import network_policy
-from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
-from jaxoffpac.logs.learning.scores import Scores
+from jaxoffpac.logs.learning.policy_classes import (
+    SETTINGS,
+    SHARPENING,
+    SMOOTHING,
+    PolicyFit,
+    cross_validated,
+    network_fits,
+    simplest_best,
+    state_values,
+)
+from jaxoffpac.logs.learning.scores import Scorer, Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.table_policy import TablePolicy
 from jaxoffpac.logs.predict import Network, Schema
@@ -27,32 +32,21 @@ STRICTNESS = 0.3
 Spender = Callable[[Budget], Policy]
 
 
-def learn_within_budget(
-    whole: Log, decisions: Decisions, wanted: LearnerChoice, settings: Training, budget: Budget
-) -> Learned:
+def learn_within_budget(whole: Log, scorer: Scorer, budget: Budget) -> Learned:
     """The prices are set on the states of the `whole` log, whose outcomes they do not see."""
-    networks = bool(whole.schema.features)
-    decisions = thinned(decisions, settings.seed) if networks else decisions
-    log, ascent = decisions.log, for_ascent(settings, len(decisions))
-    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
-    learner, encoder = (
-        choose_learner(wanted, decisions, target, settings.critic_steps),
-        Encoder.of(log),
-    )
-    critics = learner.critics(decisions, target)
-    scores = Scores.of(decisions, target, critics, settings)
-    pools = not critics.tabular and log.allowed is None and len(log.schema.states.columns) > 1
-    if networks or pools:
-        inputs = encoder(log.states)
-        fits = [*policy_classes.network_fits(inputs, scores, ascent, False, budget)]
+    log, settings, scores = scorer.decisions.log, scorer.settings, scorer(scorer.behaviour)
+    encoder = Encoder.of(log)
+    pools = not scores.tabular and log.allowed is None and len(log.schema.states.columns) > 1
+    if log.schema.features or pools:
+        fits = [*network_fits(encoder(log.states), scores, settings, False, budget)]
     else:
         fits = [_table_fit(log, scores, settings, budget, kind) for kind in ("constant", "table")]
-    fit = policy_classes.simplest_best(fits, log.units, STRICTNESS)
+    fit = simplest_best(fits, log.units, STRICTNESS)
 
     used = settings.only("min_count", "caution", "estimator")
     if fit.network:
         spender = _network_spender(whole, encoder, fit.network)
-        used |= ascent.only("kl_penalty", "hidden", "steps", "actor_step")
+        used |= settings.for_ascent(len(log)).only(*SETTINGS)
     else:
         spender = _table_spender(whole, _table_logits(log, scores, settings, fit.kind))
     budgets = budget, *(varied for _, varied in budget.variations(whole))
@@ -83,13 +77,11 @@ def _table_spender(whole: Log, logits: np.ndarray) -> Spender:
 
 def _table_fit(
     log: Log, scores: Scores, settings: Training, budget: Budget, kind: str
-) -> policy_classes.PolicyFit:
-    states, worth = log.states.discrete(), np.zeros(len(log))
-    for fold in np.unique(scores.folds):
-        held, logits = scores.folds == fold, _table_logits(log, scores, settings, kind, fold)
-        probs = budget.probs(logits[:-1], _sizes(log))
-        worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
-    return policy_classes.PolicyFit(kind, scores.shares * worth)
+) -> PolicyFit:
+    def without(fold: int) -> np.ndarray:
+        return budget.probs(_table_logits(log, scores, settings, kind, fold)[:-1], _sizes(log))
+
+    return cross_validated(kind, log, scores, without)
 
 
 def _sizes(log: Log) -> np.ndarray:
@@ -102,12 +94,14 @@ def _table_logits(
 ) -> np.ndarray:
     """(S + 1, A), with any other state last. A state with few rows leans on all of them."""
     (size, actions), states = log.schema.shape, log.states.discrete()
-    overall = scores.means(0 * states, 1, left_out)
+    overall = state_values(log, scores, True, left_out)
     rows = np.bincount(states, scores.folds != left_out, size)[:, None] * (kind == "table")
     own = rows / (rows + settings.min_count * actions)
-    values = np.vstack([overall + own * (scores.means(states, size, left_out) - overall), overall])
+    values = np.vstack(
+        [overall + own * (state_values(log, scores, False, left_out) - overall), overall]
+    )
     spread = np.std(scores.gains - scores.gains.mean(1, keepdims=True)) or 1.0
-    logits = policy_classes.SHARPENING * values / (policy_classes.SMOOTHING * spread)
+    logits = SHARPENING * values / (SMOOTHING * spread)
     if log.allowed is not None:
         logits[:-1][~log.allowed] = -np.inf
     return logits

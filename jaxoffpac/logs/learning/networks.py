@@ -8,9 +8,9 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log, States
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.learning.export import network_policy, numpy_network
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.network_policy import NetworkPolicy
@@ -83,10 +83,7 @@ def _completed(
     log = decisions.log
     if log.missing is None and log.censored is None:
         return log.rewards, log.masses
-    if decisions.num_actions:
-        target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
-    else:
-        target = TargetPolicy(log.actions, decisions.owners)
+    target = TargetPolicy.behaviour(decisions)
     learner = choose_learner(wanted, decisions, target, settings.critic_steps)
     attrition = learner.critics(decisions, target).attrition
     return attrition.imputed, log.masses * attrition.staying

@@ -1,6 +1,6 @@
 """Policies of rising flexibility, each fitted to the same scores and judged on held-out folds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,13 +9,14 @@ from scipy import special
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import FOLDS
+from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.learning.ascent import BATCH_SIZE, Scored, ascend
 from jaxoffpac.logs.learning.budget import Budget
-from jaxoffpac.logs.learning.export import numpy_network
+from jaxoffpac.logs.learning.export import network_policy, numpy_network
 from jaxoffpac.logs.learning.scores import Scores
-from jaxoffpac.logs.learning.settings import Training
-from jaxoffpac.logs.learning.support import round_up
+from jaxoffpac.logs.learning.settings import Learned, Training
+from jaxoffpac.logs.learning.support import allowed_counts, round_up
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.predict import Network
 from jaxoffpac.models.heads import Categorical
@@ -54,24 +55,45 @@ def simplest_best(
     return next(filter(is_close, fits))
 
 
-def greedy_table(log: Log, values: np.ndarray, counts: np.ndarray, min_count: int) -> np.ndarray:
+def greedy_table(log: Log, values: np.ndarray, min_count: int) -> np.ndarray:
     """(S, A): where `learn_table` ends up on these one-step values."""
-    counts = counts * (True if log.allowed is None else log.allowed)
+    counts = allowed_counts(log)
     free, probs = counts >= min_count, normalised(counts)
     best = np.argmax(np.where(free, values, -np.inf), 1)[:, None] == np.arange(free.shape[1])
     return probs * ~free + best * (probs * free).sum(1, keepdims=True)
 
 
+def state_values(log: Log, scores: Scores, pooled: bool, left_out: int = -1) -> np.ndarray:
+    """(S, A): the mean scores in each state; or if `pooled`, (1, A) for all together."""
+    if pooled:
+        return scores.means(np.zeros(len(log), int), 1, left_out)
+    return scores.means(log.states.discrete(), len(log.schema.states), left_out)
+
+
 def table_fit(log: Log, scores: Scores, settings: Training, pooled: bool) -> PolicyFit:
     """A choice for each state, or if `pooled` one ranking of the actions for them all."""
+
+    def without(fold: int) -> np.ndarray:
+        return greedy_table(log, state_values(log, scores, pooled, fold), settings.min_count)
+
+    return cross_validated("constant" if pooled else "table", log, scores, without)
+
+
+def cross_validated(
+    kind: str, log: Log, scores: Scores, without: Callable[[int], np.ndarray]
+) -> PolicyFit:
+    """Given the (S, A) probabilities that are learned `without` each fold."""
     states, worth = log.states.discrete(), np.zeros(len(log))
-    size, groups = log.schema.shape[0], states * (not pooled)
     for fold in np.unique(scores.folds):
         held = scores.folds == fold
-        values = scores.means(groups, 1 if pooled else size, fold)
-        probs = greedy_table(log, values, log.counts(), settings.min_count)
-        worth[held] = np.sum(probs[states[held]] * scores.gains[held], 1)
-    return PolicyFit("constant" if pooled else "table", scores.shares * worth)
+        worth[held] = np.sum(without(fold)[states[held]] * scores.gains[held], 1)
+    return PolicyFit(kind, scores.shares * worth)
+
+
+def learned_network(fit: PolicyFit, encoder: Encoder, log: Log, settings: Training) -> Learned:
+    assert fit.network
+    used = settings.for_ascent(len(log)).only(*SETTINGS)
+    return Learned(network_policy(fit.network, encoder, log), fit.kind, used)
 
 
 def policy_scaling(inputs: np.ndarray) -> Scaling:
@@ -87,10 +109,11 @@ def network_fits(
     constant_only: bool,
     budget: Budget | None = None,
 ) -> Iterator[PolicyFit]:
-    """The constant policy, linear ones and networks. The settings must be complete.
+    """The constant policy, linear ones and networks.
 
     They are judged within any `budget`, and returned without its prices.
     """
+    settings = settings.for_ascent(len(inputs))
     scaling, penalty = policy_scaling(inputs), settings.kl_penalty or 0.0
     scores = scores._replace(gains=scores.gains + penalty * scores.log_behaviour)
     gains, allowed = scores.leads(), scores.allowed

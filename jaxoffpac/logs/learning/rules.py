@@ -8,16 +8,12 @@ import numpy as np
 
 from jaxoffpac.logs.data import tree_edits
 from jaxoffpac.logs.data.columns import rule_columns, schema_of
-from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.restriction import distinct_masks, limiting_columns
-from jaxoffpac.logs.learning.policy_iteration import thinned
-from jaxoffpac.logs.learning.scores import Scores
+from jaxoffpac.logs.learning.scores import Scorer, Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
 from jaxoffpac.logs.learning.tree_search import Search
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
-from jaxoffpac.logs.policies.targets import acting
+from jaxoffpac.logs.policies.targets import target_policy
 from jaxoffpac.logs.policies.tree_policy import TreePolicy
 
 # What a question must earn, in standard errors of the scores' total.
@@ -25,16 +21,11 @@ QUESTION_COST = 0.6
 FEW_ACTIONS = 5
 
 
-def learn_rules(
-    decisions: Decisions, wanted: LearnerChoice, settings: Training, full: Learned | None
-) -> Learned:
+def learn_rules(scorer: Scorer, full: Learned | None) -> Learned:
     """Over several steps, the scores are the advantages of a `full` policy that it simplifies."""
-    decisions = thinned(decisions, settings.seed) if decisions.log.schema.features else decisions
-    target = TargetPolicy.everywhere(decisions, np.zeros(decisions.num_actions))
-    target = acting(full.policy, decisions).target if full else target
-    learner = choose_learner(wanted, decisions, target, settings.critic_steps)
-    scores = Scores.of(decisions, target, learner.critics(decisions, target), settings)
-    policy, kind, used, warnings, _ = learned = rules_for(decisions.log, scores, settings)
+    later = target_policy(full.policy, scorer.decisions) if full else scorer.behaviour
+    learned = rules_for(scorer.decisions.log, scorer(later), scorer.settings)
+    policy, kind, used, warnings, _ = learned
     if full is None:
         return learned
     return Learned(policy, kind, full.used | used, (*full.warnings, *warnings), (full.policy,))

@@ -1,15 +1,21 @@
 """What each action would have been worth in each training row, by given critics."""
 
+import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
+from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.learning.settings import Training
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics, Learner
 from jaxoffpac.logs.nuisance.model_critics import rare_actions
+from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 
+MOST_SCORED_ROWS = 200_000
 LARGEST_SHARE = 5.0
 # A rare action's weight is capped as if it had this share of its overall frequency.
 LEAST_PROPENSITY = 0.1
@@ -27,6 +33,9 @@ class Scores(NamedTuple):
     """(N, A). The other actions' gains mean nothing."""
     noise: np.ndarray
     """(N,): the random part of the logged action's gain."""
+    td_errors: np.ndarray
+    tabular: bool
+    """Whether the critics were tables."""
 
     @classmethod
     def of(
@@ -74,6 +83,8 @@ class Scores(NamedTuple):
             np.log(behaviour + 1e-6),
             allowed,
             critics.residuals[rows] / propensities,
+            critics.td_errors[rows],
+            critics.tabular,
         )
 
     def leads(self) -> np.ndarray:
@@ -91,6 +102,40 @@ class Scores(NamedTuple):
         shares = self.shares * (self.folds != left_out)
         members = sparse.csr_array((shares, (groups, np.arange(len(groups)))), (size, len(groups)))
         return members @ self.gains / np.maximum(members.sum(1), 1e-12)[:, None]
+
+
+@dataclasses.dataclass
+class Scorer:
+    """Gives any policy's `Scores` on a log. All share one learner, and so its cached fits."""
+
+    source: Log
+    gamma: float
+    horizon: int | None
+    choice: LearnerChoice
+    settings: Training
+
+    @functools.cached_property
+    def decisions(self) -> Decisions:
+        """Of as many of the units as a policy on features has use for."""
+        log = self.source
+        if log.schema.features and len(log) > MOST_SCORED_ROWS:
+            log = log.split(MOST_SCORED_ROWS / len(log), self.settings.seed)[0]
+        return Decisions.of(log, self.gamma, self.horizon)
+
+    @functools.cached_property
+    def behaviour(self) -> TargetPolicy:
+        return TargetPolicy.behaviour(self.decisions)
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        return choose_learner(
+            self.choice, self.decisions, self.behaviour, self.settings.critic_steps
+        )
+
+    def __call__(self, later: TargetPolicy, rows: np.ndarray | slice = slice(None)) -> Scores:
+        """The scores of some `rows`, if the `later` decisions follow that policy."""
+        critics = self.learner.critics(self.decisions, later)
+        return Scores.of(self.decisions, later, critics, self.settings, rows)
 
 
 def clipped_propensities(decisions: Decisions, critics: Critics) -> np.ndarray:

@@ -11,15 +11,9 @@ import numpy as np
 from scipy import sparse, special
 
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.learning.scores import clipped_propensities
-from jaxoffpac.logs.nuisance.critics import (
-    Critics,
-    EstimatorValues,
-    Learner,
-    TargetPolicy,
-    Weighting,
-    dense_rows,
-)
+from jaxoffpac.logs.nuisance.critics import Critics, EstimatorValues, Learner, Weighting, dense_rows
 
 # How many times the variance of the scores between the folds' policies is added.
 DISAGREEMENT = 2.0
@@ -31,17 +25,13 @@ PER_TIE, MOST_FOR_TIES = 0.8, 1.6
 
 @dataclasses.dataclass(frozen=True)
 class SelectionVariance:
-    """A learner whose critics of `crossed` count its instability among their unseen errors."""
+    """A learner that adds the variance due to selecting a policy to its critics' extra errors."""
 
     learner: Learner
-    crossed: TargetPolicy
-    """At each place, the choice of the policy that did not see its fold."""
     by_fold: Sequence[TargetPolicy]
 
     def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
         critics = self.learner.critics(decisions, target)
-        if target is not self.crossed:
-            return critics
         deviations = np.array([*_deviations(decisions, critics, target, self.by_fold)])
 
         def widened(unseen: np.ndarray, masses: np.ndarray) -> np.ndarray:

@@ -13,13 +13,15 @@ from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.summary import MIN_COUNT
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
 from jaxoffpac.logs.policies.policy import Policy
-from jaxoffpac.logs.report.report import Setting
 from jaxoffpac.models.networks import MLP
+
+Setting = str | float | tuple[int, ...] | dict[str, float]
 
 ESTIMATING = "holdout", "all_data", "cross_fit", "critic_steps", "seed"
 HOLDOUT, DEEPEST_RULES = 0.3, 8
 # Cross-fitting trains six times, which takes minutes on a larger log.
 MOST_ROWS_CROSS_FITTED = 50_000
+ASCENT_STEPS, ROWS_PER_STEP, ASCENT_STEP_SIZE = (600, 3_000), 25, 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +106,11 @@ class Training:
         suits = suits and log.schema.actions.texts and not (self.holdout or self.all_data)
         settled = self.completed(cross_fit=bool(suits))
         return settled if settled.cross_fit else settled.completed(holdout=HOLDOUT)
+
+    def for_ascent(self, rows: int) -> Self:
+        """With the defaults for training on so many rows' scores."""
+        steps = int(np.clip(rows // ROWS_PER_STEP, *ASCENT_STEPS))
+        return self.completed(kl_penalty=0.0, steps=steps, actor_step=ASCENT_STEP_SIZE)
 
     def completed(self, **defaults: float) -> Self:
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}

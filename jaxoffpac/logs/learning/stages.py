@@ -1,30 +1,23 @@
 """A rule for each stage of a trial, by backward induction on the doubly robust scores."""
 
-from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.learning import policy_classes
-from jaxoffpac.logs.learning.export import network_policy
-from jaxoffpac.logs.learning.policy_iteration import for_ascent, thinned
+from jaxoffpac.logs.learning.policy_classes import learned_network, network_fits, simplest_best
 from jaxoffpac.logs.learning.rules import rules_for
-from jaxoffpac.logs.learning.scores import Scores
+from jaxoffpac.logs.learning.scores import Scorer, Scores
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.policies.staged_policy import StagedPolicy
 from jaxoffpac.logs.policies.targets import target_by_stage
 
 
-def learn_stages(decisions: Decisions, wanted: LearnerChoice, settings: Training) -> Learned:
+def learn_stages(scorer: Scorer) -> Learned:
     """Each stage's scores take the later stages' rules to be followed."""
-    decisions = thinned(decisions, settings.seed)
-    log, learned = decisions.log, dict[int, Learned]()
+    log, learned = scorer.decisions.log, dict[int, Learned]()
     rules: dict[int, Policy] = {}
-    target = target_by_stage(rules, decisions)
-    learner = choose_learner(wanted, decisions, target, settings.critic_steps)
+    settings = scorer.settings
     for number, rows in reversed([*enumerate(log.rows_by_stage())]):
-        target = target_by_stage(rules, decisions)
-        scores = Scores.of(decisions, target, learner.critics(decisions, target), settings, rows)
+        scores = scorer(target_by_stage(rules, scorer.decisions), rows)
         learned[number] = _rule(log.at_stage(number), scores, settings)
         rules[number] = learned[number].policy
     stages, names = (
@@ -45,11 +38,6 @@ def _rule(stage: Log, scores: Scores, settings: Training) -> Learned:
         return rules_for(stage, scores, settings)
     if not stage.schema.features:
         return rules_for(stage, scores, settings)._replace(kind="constant")
-    encoder, ascent = Encoder.of(stage), for_ascent(settings, len(stage))
-    inputs = encoder(stage.states)
-    fits = policy_classes.network_fits(inputs, scores, ascent, constant_only=False)
-    fit = policy_classes.simplest_best([*fits], stage.units)
-    assert fit.network
-    return Learned(
-        network_policy(fit.network, encoder, stage), fit.kind, ascent.only(*policy_classes.SETTINGS)
-    )
+    encoder = Encoder.of(stage)
+    fits = network_fits(encoder(stage.states), scores, settings, constant_only=False)
+    return learned_network(simplest_best([*fits], stage.units), encoder, stage, settings)

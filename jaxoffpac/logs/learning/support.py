@@ -8,6 +8,7 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import has_propensities
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.learning.settings import Training
 from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog, normalised
 from jaxoffpac.problems.transitions import Transitions
 
@@ -32,16 +33,56 @@ class SupportedProblem:
     """(S, A): the logging policy within the mask; 0 in a state without rows."""
 
     @classmethod
-    def build(cls, log: Log, gamma: float, min_count: int, caution: float) -> Self:
-        states, ahead = log.states.discrete(), log.next_states.discrete()
+    def of_log(cls, log: Log, gamma: float, settings: Training) -> Self:
+        """The log's empirical MDP. Its rewards are the behaviour policy's advantages, which rank
+        policies as the log's own do (Ng, Harada and Russell, 1999), with far less noise."""
         propensities = log.propensities if has_propensities(log) else None
-        logged = states, log.actions, log.rewards, ahead, log.terminated, propensities
         rows = TabularLog(
-            log.schema.shape, *logged, log.sampling_weights, log.missing, log.censored
+            log.schema.shape,
+            log.states.discrete(),
+            log.actions,
+            log.rewards,
+            log.next_states.discrete(),
+            log.terminated,
+            propensities,
+            log.sampling_weights,
+            log.missing,
+            log.censored,
         )
         model = EmpiricalModel(rows, gamma)
-        counts = model.counts * (True if log.allowed is None else log.allowed)
-        supported = counts >= min_count
+        critics = model.solve(model.behaviour, np.zeros(model.shape[0]))
+        errors = _standard_errors(log, critics.td_errors(rows, gamma), log.masses)
+        advantages, shares = (
+            critics.q - critics.values[:, None],
+            model.shares * model.attrition.staying,
+        )
+        return cls._build(log, gamma, settings, advantages, errors, shares, log.terminated)
+
+    @classmethod
+    def of_values(
+        cls, log: Log, gamma: float, values: np.ndarray, noise: np.ndarray, settings: Training
+    ) -> Self:
+        """A contextual bandit with these (S, A) `values`: means of rows with that `noise`."""
+        counts, pairs, ones = log.counts(), log.pairs, np.ones(len(log))
+        shares = 1 / counts.ravel()[pairs]
+        errors = _standard_errors(log, noise - np.bincount(pairs, shares * noise)[pairs], ones)
+        advantages = values - np.sum(normalised(counts) * values, 1, keepdims=True)
+        return cls._build(log, gamma, settings, advantages, errors, shares, ones > 0)
+
+    @classmethod
+    def _build(
+        cls,
+        log: Log,
+        gamma: float,
+        settings: Training,
+        advantages: np.ndarray,
+        errors: np.ndarray,
+        shares: np.ndarray,
+        terminated: np.ndarray,
+    ) -> Self:
+        """`errors` are those of `advantages`. `shares`, (N,), weigh the rows within each pair."""
+        counts, ahead = allowed_counts(log), log.next_states.discrete()
+        supported = counts >= settings.min_count
         slots = np.cumsum(supported, 1) * supported
         shape = round_up(len(slots)), round_up(int(slots.max()) + 1)
         places = (np.arange(len(slots))[:, None] * shape[1] + slots).ravel()
@@ -50,15 +91,13 @@ class SupportedProblem:
             return np.bincount(places, (counts * table).ravel(), np.prod(shape))
 
         sizes = merged(np.ones(slots.shape))
-        advantages, errors = _advantages(rows, model)
-        rewards = merged(advantages - caution * errors * supported) / np.maximum(sizes, 1)
+        rewards = merged(advantages - settings.caution * errors * supported) / np.maximum(sizes, 1)
         # Nothing is known of a state without rows. Ending there leaves it at its logged value.
-        ends = log.terminated | (counts.sum(1)[ahead] == 0)
-        shares = model.shares * model.attrition.staying
+        ends = terminated | (counts.sum(1)[ahead] == 0)
         used = (counts.ravel()[log.pairs] > 0) & (shares > 0)
         outcomes = sparse.coo_array(
             (
-                (shares * model.counts.ravel()[log.pairs])[used],
+                (shares * counts.ravel()[log.pairs])[used],
                 (places[log.pairs][used], np.where(ends, 0, ahead + 1)[used]),
             )
         )
@@ -97,25 +136,21 @@ class SupportedProblem:
         return np.where(free, normalised(learned) * free_mass, self.start)
 
 
-def _advantages(rows: TabularLog, model: EmpiricalModel) -> tuple[np.ndarray, np.ndarray]:
-    """(S, A): each pair's advantage under the logging policy, and its standard error.
+def allowed_counts(log: Log) -> np.ndarray:
+    """(S, A): the rows at each pair that a policy may take."""
+    return log.counts() * (True if log.allowed is None else log.allowed)
 
-    As rewards, advantages rank policies as the log's rewards do, with far less noise.
-    """
-    critics = model.solve(model.behaviour, np.zeros(model.shape[0]))
-    squares = critics.td_errors(rows, model.gamma) ** 2
-    freedom = np.maximum(model.counts - 1, 0).sum(1)
+
+def _standard_errors(log: Log, residuals: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    """(S, A): of each pair's mean, from its state's variance and its effective number of rows."""
+    counts, squares = log.counts(), residuals**2
+    freedom = np.maximum(counts - 1, 0).sum(1)
     overall = squares.sum() / max(freedom.sum(), 1)
-    totals = np.bincount(rows.states, squares, model.shape[0])
+    totals = np.bincount(log.states.discrete(), squares, len(counts))
     variances = (totals + PRIOR_ROWS * overall) / (freedom + PRIOR_ROWS)
-    # A pair's mean rests on its effective number of rows.
-    masses = np.ones(len(squares)) if rows.sampling_weights is None else rows.sampling_weights
-    sums, squared = (
-        np.bincount(rows.pairs, each, model.counts.size) for each in (masses, masses**2)
-    )
-    effective = (sums**2 / np.maximum(squared, 1e-300)).reshape(model.shape)
-    errors = np.sqrt(variances[:, None] / np.maximum(effective, 1))
-    return critics.q - critics.values[:, None], errors
+    sums, squared = (np.bincount(log.pairs, each, counts.size) for each in (masses, masses**2))
+    effective = (sums**2 / np.maximum(squared, 1e-300)).reshape(counts.shape)
+    return np.sqrt(variances[:, None] / np.maximum(effective, 1))
 
 
 def round_up(size: int) -> int:

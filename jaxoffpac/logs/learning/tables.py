@@ -1,6 +1,7 @@
 """Learning a table, with DR-Off-PAC's own critics."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import optax
@@ -9,7 +10,7 @@ from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log
 from jaxoffpac.logs.learning.settings import Learned, Training
-from jaxoffpac.logs.learning.support import SupportedProblem
+from jaxoffpac.logs.learning.support import SupportedProblem, allowed_counts
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 from jaxoffpac.logs.policies.table_policy import TablePolicy
 from jaxoffpac.logs.predict import Schema
@@ -23,16 +24,28 @@ DEFAULTS = {"kl_penalty": 0.0, "steps": 10_000, "actor_step": 0.003, "critic_ste
 
 def learn_table(whole: Log, log: Log, gamma: float, settings: Training, progress: bool) -> Learned:
     """A policy for all the states of `whole`, from its training part `log`."""
+    problem = functools.partial(SupportedProblem.of_log, log, gamma)
+    return train_table(whole, log, problem, settings, progress)
+
+
+def train_table(
+    whole: Log,
+    log: Log,
+    build: Callable[[Training], SupportedProblem],
+    settings: Training,
+    progress: bool,
+) -> Learned:
+    """Run DR-Off-PAC on the problem that `build` makes, unless no state has a choice."""
     settings = settings.completed(**DEFAULTS)
     used = settings.only("min_count", "caution", "estimator", *DEFAULTS)
-    counts = log.counts() * (True if log.allowed is None else log.allowed)
+    counts = allowed_counts(log)
     if not ((counts >= settings.min_count).sum(1) > 1).any():
         warning = (
             f"No state has two actions with {settings.min_count} training rows each, so the "
             "policy is the logged one. Use more data, coarser states or a lower --min-count."
         )
         return Learned(_completed(whole, normalised(counts)), "table", used, (warning,))
-    problem = SupportedProblem.build(log, gamma, settings.min_count, settings.caution)
+    problem = build(settings)
     data = problem.transitions
     pairs = np.count_nonzero(data.distribution())
     algorithm = DROffPAC(

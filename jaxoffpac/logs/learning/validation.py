@@ -1,68 +1,70 @@
 """Testing what was learned on rows that it did not see: held-out ones, or each fold in turn."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.data.decisions import FOLDS, Decisions
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.diagnostics.findings import Appraisal, Baseline, appraise
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.learning.method import Method
 from jaxoffpac.logs.learning.selection_variance import SelectionVariance
 from jaxoffpac.logs.learning.settings import Learned
-from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
-from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
-from jaxoffpac.logs.policies.policy import Policy
-from jaxoffpac.logs.policies.targets import acting
-
-Pick = Callable[[Learned], Policy]
-"""The learned policy, or one of its alternatives."""
+from jaxoffpac.logs.nuisance.critics import Learner
+from jaxoffpac.logs.policies.targets import target_policy
 
 
-class Design(Protocol):
-    """Which training is tested on which rows."""
+class Tested(NamedTuple):
+    target: TargetPolicy
+    """Under cross-fitting, each place acts as the policy that did not see its fold."""
+    by_fold: Sequence[TargetPolicy] = ()
 
-    @property
-    def decisions(self) -> Decisions: ...
-
-    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
-        """The choices on `decisions`, and how a learner must be adapted to value them."""
-        ...
+    def adapted(self, learner: Learner) -> Learner:
+        return SelectionVariance(learner, self.by_fold) if self.by_fold else learner
 
 
-class HeldOut(NamedTuple):
-    decisions: Decisions
+class Validation(NamedTuple):
     learned: Learned
-
-    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
-        return acting(pick(self.learned), self.decisions).target, lambda learner: learner
-
-
-class CrossFitted(NamedTuple):
+    seen: Log
+    """The rows that it was learned from."""
     decisions: Decisions
-    without: Sequence[Learned]
+    """Those that test it."""
+    without_folds: Sequence[Learned] = ()
     """What was learned without each of the folds by which the critics are cross-fitted too."""
 
     @classmethod
-    def of(cls, decisions: Decisions, learn: Callable[[Log], Learned]) -> Self:
-        log, folds = decisions.log, decisions.folds[: len(decisions)]
-        return cls(decisions, [learn(log.subset(folds != fold)) for fold in range(FOLDS)])
+    def of(cls, method: Method) -> Self:
+        """Learn, from all the rows or from those that are not held out."""
+        settings, tested, seen = method.settings, method.whole, method.whole
+        if settings.holdout and not settings.all_data:
+            tested, seen = method.whole.split(settings.holdout, settings.seed)
+        learned, decisions = method.learn(seen), method.decisions(tested)
+        if not settings.cross_fit:
+            return cls(learned, seen, decisions)
+        parts = (decisions.log.subset(decisions.folds[: len(seen)] != k) for k in range(FOLDS))
+        return cls(learned, seen, decisions, [*map(method.learn, parts)])
 
-    def tested(self, pick: Pick) -> tuple[TargetPolicy, Callable[[Learner], Learner]]:
+    def tested(self, alternative: int | None = None) -> Tested:
+        """The learned policy, or one of its alternatives."""
+
+        def target_of(learned: Learned) -> TargetPolicy:
+            policy = learned.policy if alternative is None else learned.alternatives[alternative]
+            return dataclasses.replace(target_policy(policy, decisions), omitted=None)
+
         decisions = self.decisions
-        by_fold = [acting(pick(each), decisions).target for each in self.without]
+        if not self.without_folds:
+            return Tested(target_of(self.learned))
+        by_fold = [*map(target_of, self.without_folds)]
         starts = np.cumsum([0, *(len(each.table) for each in by_fold)])
         index = np.choose(decisions.folds, [each.index for each in by_fold])
         index, table = index + starts[decisions.folds], np.vstack([each.table for each in by_fold])
         if decisions.log.schema.features or not decisions.num_actions:
             used, index = np.unique(index, return_inverse=True)
-            target = TargetPolicy(table[used], index)
-        else:
-            target = _by_state(decisions.places.discrete(), TargetPolicy(table, index))
-        return target, lambda learner: SelectionVariance(learner, target, by_fold)
+            return Tested(TargetPolicy(table[used], index), by_fold)
+        return Tested(_by_state(decisions.places.discrete(), TargetPolicy(table, index)), by_fold)
 
 
 def _by_state(states: np.ndarray, target: TargetPolicy) -> TargetPolicy:
@@ -75,31 +77,3 @@ def _by_state(states: np.ndarray, target: TargetPolicy) -> TargetPolicy:
     table = np.zeros((cells.max() + 1, target.table.shape[1]))
     np.add.at(table, cells[first], counts[:, None] * target.table[target.index[first]])
     return TargetPolicy(table / np.bincount(cells)[:, None], cells, reads_unnamed=True)
-
-
-@dataclasses.dataclass
-class Trial:
-    """Values the learned policy and its alternatives with one learner."""
-
-    whole: Log
-    design: Design
-    wanted: LearnerChoice
-    steps: int
-
-    def appraisal(self, pick: Pick) -> Appraisal:
-        target, adapted = self.design.tested(pick)
-        learner, decisions = adapted(self._baseline.learner), self.design.decisions
-        return appraise(self.whole, decisions, target, learner, baseline=self._baseline)
-
-    @property
-    def learner(self) -> Learner:
-        return self._baseline.learner
-
-    def alternative(self, place: int) -> Appraisal:
-        return self.appraisal(lambda learned: learned.alternatives[place])
-
-    @functools.cached_property
-    def _baseline(self) -> Baseline:
-        decisions, target = self.design.decisions, self.design.tested(lambda own: own.policy)[0]
-        learner = choose_learner(self.wanted, decisions, target, self.steps)
-        return Baseline(self.whole, decisions, learner)

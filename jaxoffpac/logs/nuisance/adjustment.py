@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.design import Design, design_matrix
+from jaxoffpac.logs.data.design import Design
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance.balancing import (
     BalancedFunctions,
     FlowEquation,
@@ -17,7 +18,7 @@ from jaxoffpac.logs.nuisance.balancing import (
     indicators,
     scaled,
 )
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.drift import strongest_drift
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
@@ -37,8 +38,9 @@ def regression_adjusted(decisions: Decisions, target: TargetPolicy, critics: Cri
 
 def _following_drift(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Critics:
     """The weights, changed to give the feature that drifts most the visits that were counted."""
-    drift = decisions.num_actions > 1 and strongest_drift(decisions, target, critics)
-    if not drift:
+    drift = None if decisions.num_actions == 1 else strongest_drift(decisions, target, critics)
+    critics = critics._replace(drift=drift)
+    if not (drift and decisions.num_actions):
         return critics
     flow, spline = FlowEquation.of(decisions, critics), Spline.of(drift.column)
     flow = flow._replace(
@@ -52,7 +54,7 @@ def _following_drift(decisions: Decisions, target: TargetPolicy, critics: Critic
 
 def _for_columns(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Critics:
     """Q and the weights, corrected with slopes that the actions share."""
-    if not (functions := named_functions(decisions, target)):
+    if not (functions := named_functions(decisions, target, critics)):
         return critics
     flow = FlowEquation.of(decisions, critics)
     found = balance(flow, functions, critics.td_errors, RIDGE)
@@ -83,12 +85,15 @@ def has_known_weights(decisions: Decisions) -> bool:
     return is_whole and decisions.is_short and decisions.propensities is not None
 
 
-def named_functions(decisions: Decisions, target: TargetPolicy) -> BalancedFunctions | None:
+def named_functions(
+    decisions: Decisions, target: TargetPolicy, critics: Critics
+) -> BalancedFunctions | None:
     """The inputs, each label's indicator and the action.
 
     The flow equation balances its own basis, so it needs only the labels that it lacks, if any.
     """
-    inputs = design_matrix(decisions, target)
+    inputs = critics.design
+    assert inputs is not None
     labels = [each for each in inputs.labels if each.is_capped or not decisions.is_marginalised]
     if decisions.is_marginalised and not labels:
         return None

@@ -1,50 +1,15 @@
 """What a learner is given, and what it returns."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
 
+from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.data.decisions import Decisions
-
-
-@dataclasses.dataclass(frozen=True)
-class TargetPolicy:
-    """What a policy does at each place."""
-
-    table: np.ndarray
-    """(K, A) probabilities, or (K, d) continuous actions.
-
-    Whatever a row of probabilities lacks of 1 is spent as the logging policy would spend it.
-    """
-    index: np.ndarray
-    """(P,): each place's row of `table`."""
-    reads_unnamed: bool = False
-    """Whether the policy may depend on columns that the user did not name."""
-    probe: "Callable[[Sequence[str], np.ndarray], TargetPolicy] | None" = None
-    """For a function: its choices if each place p had the named columns of place `donors[p]`."""
-
-    @property
-    def behaviour_share(self) -> np.ndarray:
-        """(K,): the share that each row of `table` leaves to the logging policy."""
-        return np.maximum(1 - self.table.sum(1), 0)
-
-    @property
-    def is_covariate(self) -> bool:
-        """Whether its critics see its choices: whatever swayed it may have swayed the log too."""
-        return self.reads_unnamed and bool(np.ptp(self.index))
-
-    def copies_the_log(self, decisions: Decisions) -> bool:
-        """Whether it takes the logged action in every row, as the log's own column of them does."""
-        if not self.reads_unnamed or decisions.num_actions < 2:
-            return False
-        return bool((self.table[self.index[: len(decisions)], decisions.actions] == 1).all())
-
-    @classmethod
-    def everywhere(cls, decisions: Decisions, probs: np.ndarray) -> Self:
-        return cls(probs[None], np.zeros(len(decisions.steps), np.int32))
+from jaxoffpac.logs.data.design import Design
+from jaxoffpac.logs.data.target import TargetPolicy
 
 
 class ActionValues(NamedTuple):
@@ -56,6 +21,14 @@ class ActionValues(NamedTuple):
     """(K, A): the estimated logging policy."""
     rows: np.ndarray
     """(N,): each logged row's row in those."""
+
+
+class Drift(NamedTuple):
+    column: Column
+    weights: np.ndarray
+    """(N,): the rows' shares of the policy's visits."""
+    beyond: float
+    """The share of the visits that an outermost band gets and its rows are too few for."""
 
 
 class Coverage(NamedTuple):
@@ -131,12 +104,19 @@ class Critics(NamedTuple):
     """As in `Weighting`. Those of two policies on the same cells cancel where they act alike."""
     markov: bool
     """Whether the weights rest on states being Markov."""
-    tabular: bool = False
-    """Whether each state and action has a number of its own, so that there is no model to err."""
     kept: np.ndarray | float = 1.0
     """The share of its weight that each row would keep, had it led somewhere else."""
     steps: int = 0
     converged: bool = True
+    design: Design | None = None
+    """What the models saw. A table has none."""
+    drift: Drift | None = None
+    """Of the feature that the policy moves furthest, where the weights come from a basis."""
+
+    @property
+    def tabular(self) -> bool:
+        """Whether each state and action has a number of its own, so that no model can err."""
+        return self.design is None
 
     @property
     def extra_variance(self) -> float:

@@ -23,7 +23,7 @@ MOST_DOUBLE_CELLS = 20_000_000
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 """From (n, k) inputs to one number for each action, (n, A)."""
-Result = TypeVar("Result")
+Fitted = TypeVar("Fitted")
 
 
 class Sample(NamedTuple):
@@ -134,7 +134,7 @@ class FitCache:
     def __init__(self) -> None:
         self._results: dict[tuple[str, bytes], Any] = {}
 
-    def fitted(self, name: str, data: Sequence[Any], fit: Callable[[], Result]) -> Result:
+    def fitted(self, name: str, data: Sequence[Any], fit: Callable[[], Fitted]) -> Fitted:
         digest = hashlib.sha256()
         for part in data:
             digest.update(np.ascontiguousarray(0 if part is None else part).data)

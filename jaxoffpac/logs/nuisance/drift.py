@@ -4,13 +4,12 @@ The flow equation's weights are smooth, so they understate a long drift and extr
 rows. The chain's visits are counted from the transitions that act as the policy does.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jaxoffpac.logs.data.columns import Column, feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy, effective_size
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics, Drift, effective_size
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
 
 # The bands hold equal shares of the rows, but halve towards each end until they have so few.
@@ -23,14 +22,6 @@ NEAREST_SHARE = 0.2
 MOST_RATIO, LEAST_VOUCHED = 8, 0.1
 # Without a horizon, no band may hold the policy for longer than about 1 / this.
 LEAST_EXIT = 1e-3
-
-
-class Drift(NamedTuple):
-    column: Column
-    weights: np.ndarray
-    """(N,): the rows' shares of the policy's visits."""
-    beyond: float
-    """The share of the visits that an outermost band gets and its rows are too few for."""
 
 
 def strongest_drift(decisions: Decisions, target: TargetPolicy, critics: Critics) -> Drift | None:

@@ -6,8 +6,7 @@ import numpy as np
 
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
-from jaxoffpac.logs.data.design import design_matrix
-from jaxoffpac.logs.nuisance.critics import Critics, TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import Linear
 from jaxoffpac.logs.predict import UNSEEN
@@ -97,14 +96,11 @@ def _actions(decisions: Decisions) -> Iterator[tuple[str, np.ndarray]]:
 def _reward_residuals(decisions: Decisions, critics: Critics) -> np.ndarray:
     """(N,): by each pair's mean for a table, and else by a linear model. 0 where one is missing."""
     log, size, rewards = decisions.log, len(decisions), critics.attrition.imputed
-    if critics.tabular:
+    if critics.design is None:
         pairs = log.pairs
         fitted = np.bincount(pairs, rewards)[pairs] / np.bincount(pairs)[pairs]
     else:
-        inputs = design_matrix(
-            decisions.without_history(), TargetPolicy.everywhere(decisions, np.ones(1))
-        )
-        table, actions = inputs.table[:size], log.actions
+        table, actions = critics.design.without_target()[:size], log.actions
         if actions.ndim > 1:
             table, actions = np.hstack([table, actions - actions.mean(0)]), np.zeros(size, int)
         sample = Sample(table, actions, rewards, len(log.schema.actions) or 1)

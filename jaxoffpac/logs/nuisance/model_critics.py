@@ -11,6 +11,7 @@ from scipy import sparse
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.design import Design, design_matrix
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance.attrition import AttritionModels
 from jaxoffpac.logs.nuisance.bases import Basis
 from jaxoffpac.logs.nuisance.critics import (
@@ -19,7 +20,6 @@ from jaxoffpac.logs.nuisance.critics import (
     Coverage,
     Critics,
     EstimatorValues,
-    TargetPolicy,
     Weighting,
     ahead_of,
     arrivals,
@@ -110,6 +110,7 @@ class ModelLearner:
             markov=is_marginalised,
             steps=self.steps,
             converged=self.converged,
+            design=inputs,
         )
 
     def estimators(

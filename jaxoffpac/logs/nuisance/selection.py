@@ -10,8 +10,9 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.design import MOST_CATEGORIES, design_matrix
 from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance import bases
-from jaxoffpac.logs.nuisance.critics import Learner, TargetPolicy
+from jaxoffpac.logs.nuisance.critics import Learner
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog
 from jaxoffpac.logs.nuisance.model_critics import MOST_CELLS, ModelLearner

@@ -13,13 +13,13 @@ from scipy import sparse
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import crossed
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance.critics import (
     ActionValues,
     Coverage,
     Critics,
     EstimatorValues,
     Learner,
-    TargetPolicy,
     Weighting,
     dense_rows,
     share_of,
@@ -126,7 +126,6 @@ class TableLearner:
             extra_errors=typical
             * (found.uncovered.ravel() + np.bincount(rows.pairs, unknown, found.q.size)),
             markov=True,
-            tabular=True,
             kept=kept,
             steps=found.steps,
             converged=found.converged,

@@ -10,8 +10,8 @@ import numpy as np
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.data.log import stage_numbers
-from jaxoffpac.logs.predict import ISO, TIME_OF_DAY, folded
+from jaxoffpac.logs.data.log import Source, stage_numbers
+from jaxoffpac.logs.predict import ISO, TIME_OF_DAY, Labels, folded
 from jaxoffpac.logs.reading.stages import rows_at_stage
 from jaxoffpac.logs.reading.user_functions import column_named
 
@@ -29,33 +29,25 @@ class Shown(NamedTuple):
     """The row of `source` that each place has, or borrows."""
 
 
-def frame_of(decisions: Decisions) -> pd.DataFrame:
-    """One row for each place, with all of the source's columns."""
-    import pandas as pd
-
-    parts = shown_rows(decisions)
-    frame = pd.concat([part.frame for part in parts], ignore_index=True)
-    return frame.iloc[np.argsort(np.concatenate([part.places for part in parts]))]
+def unnamed_column(decisions: Decisions, name: str) -> Column:
+    """(P,): the labels in any column of the source."""
+    source, rows, _ = _source_rows(decisions)
+    if name not in source:
+        listed = ", ".join(source.columns[:30])
+        raise InputError(
+            f"The policy needs the column '{name}', and the log has only: {listed:.400}."
+        )
+    codes, texts = source.labels([name], empty_is_label=True)
+    labels = Labels.of([name], texts)
+    return Column(name, labels.find(texts)[codes[rows]], labels)
 
 
 def shown_rows(decisions: Decisions) -> list[Shown]:
-    """What a function is given: all places at once, or each stage's in turn.
-
-    A state that has no row of its own, such as the one after a time limit, borrows the other
-    columns from a row that is like it.
-    """
+    """What a function is given: all places at once, or each stage's in turn."""
     import pandas as pd
 
-    log, size = decisions.log, len(decisions)
-    if log.source is None or log.rows is None or log.next_rows is None:
-        raise InputError("This policy needs the log's table. Read the log with read_log.")
-    source, owners = log.source.frame(), decisions.owners[size:]
-    own, like = np.where(owners >= 0, log.next_rows[owners], -1), log.rows[owners]
-    if decisions.places.codes is not None:
-        examples = np.full(len(log.schema.states), log.rows[0])
-        examples[log.states.codes] = log.rows
-        like = examples[decisions.places.codes[size:]]
-    rows = np.searchsorted(log.source.positions, np.r_[log.rows, np.where(own >= 0, own, like)])
+    log, (table, rows, borrowed) = decisions.log, _source_rows(decisions)
+    source = table.frame()
     if log.schema.stages:
         numbers = stage_numbers(log.schema, decisions.places)
         by_stage = ((n, np.flatnonzero(numbers == n)) for n in np.unique(numbers).tolist())
@@ -64,11 +56,10 @@ def shown_rows(decisions: Decisions) -> list[Shown]:
             for n, at in by_stage
         ]
     frame = source.iloc[rows].copy()
-    if len(borrowed := size + np.flatnonzero(own < 0)):
-        for column in named_columns(log.schema, decisions.places[borrowed]):
-            if column.name in log.source:
-                name = column_named(frame, column.name)
-                frame[name] = _replaced(frame[name].reset_index(drop=True), borrowed, column).array
+    for column in named_columns(log.schema, decisions.places[borrowed]) if len(borrowed) else ():
+        if column.name in table:
+            name = column_named(frame, column.name)
+            frame[name] = _replaced(frame[name].reset_index(drop=True), borrowed, column).array
     if source.index.equals(pd.RangeIndex(len(source))):  # Such labels are free to go on counting.
         frame.index = pd.Index(
             np.where(frame.index.duplicated(), len(source) + np.arange(len(rows)), rows)
@@ -76,9 +67,27 @@ def shown_rows(decisions: Decisions) -> list[Shown]:
     return [Shown(np.arange(len(rows)), frame, source.index, rows)]
 
 
+def _source_rows(decisions: Decisions) -> tuple[Source, np.ndarray, np.ndarray]:
+    """The source, each place's row in it, and the places that have none of their own.
+
+    Such a state, as the one after a time limit, borrows a row that is like it.
+    """
+    log, size = decisions.log, len(decisions)
+    if log.source is None or log.rows is None or log.next_rows is None:
+        raise InputError("This policy needs the log's table. Read the log with read_log.")
+    owners = decisions.owners[size:]
+    own, like = np.where(owners >= 0, log.next_rows[owners], -1), log.rows[owners]
+    if decisions.places.codes is not None:
+        examples = np.full(len(log.schema.states), log.rows[0])
+        examples[log.states.codes] = log.rows
+        like = examples[decisions.places.codes[size:]]
+    rows = np.searchsorted(log.source.positions, np.r_[log.rows, np.where(own >= 0, own, like)])
+    return log.source, rows, size + np.flatnonzero(own < 0)
+
+
 def with_donors(part: Shown, names: Sequence[str], donors: np.ndarray) -> Shown:
     """A donor from another stage is none: the place keeps its own cells."""
-    wanted, frame = donors[part.places], part.frame.copy()
+    wanted, frame = donors[part.places], part.frame.copy(deep=False)
     at = np.searchsorted(part.places, wanted).clip(max=len(wanted) - 1)
     at = np.where(part.places[at] == wanted, at, np.arange(len(at)))
     for name in {folded(name) for name in names}:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,9 +15,9 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import named_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.log import Log
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.policies.frames import Shown, row_of, shown_rows, with_donors
-from jaxoffpac.logs.policies.policy import ROUNDING
+from jaxoffpac.logs.policies.policy import ROUNDING, Policy
 from jaxoffpac.logs.predict import Labels, folded
 from jaxoffpac.logs.reading.stages import NO_DECISION
 from jaxoffpac.logs.reading.user_functions import answer_for, column_named
@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 RowFunction = Callable[["pd.DataFrame"], Any]
 """From rows to an action for all, one for each, or a column of probabilities for each action."""
 TRUTHS = ("0", "1"), ("false", "true"), ("no", "yes"), ("No", "Yes")
+
+
+@runtime_checkable
+class Estimator(Protocol):
+    """A fitted classifier, with scikit-learn's interface."""
+
+    def predict(self, inputs: Any, /) -> Any: ...
 
 
 def column_rule(name: str) -> RowFunction:
@@ -68,9 +75,9 @@ def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> RowFunction:
     def rule(frame: pd.DataFrame) -> Any:
         number = int(frame[schema.features[0]].iloc[0]) - 1
         found = own[folded(names[number])]
-        if hasattr(found, "act"):
+        if isinstance(found, Policy):
             return found.act(frame)
-        if hasattr(found, "predict"):
+        if isinstance(found, Estimator):
             return classifier_rule(found, decisions.log.at_stage(number))(frame)
         return found(frame) if callable(found) else found
 
@@ -82,10 +89,12 @@ def target_of_function(rule: RowFunction, decisions: Decisions) -> TargetPolicy:
         found = [(part.places, _choices(rule, part, decisions)) for part in parts]
         return dataclasses.replace(joined(found), reads_unnamed=True)
 
-    def probe(names: Sequence[str], donors: np.ndarray) -> TargetPolicy:
-        return on(with_donors(part, names, donors) for part in shown_rows(decisions))
+    shown = shown_rows(decisions)
 
-    return dataclasses.replace(on(shown_rows(decisions)), probe=probe)
+    def probe(names: Sequence[str], donors: np.ndarray) -> TargetPolicy:
+        return on(with_donors(part, names, donors) for part in shown)
+
+    return dataclasses.replace(on(shown), probe=probe)
 
 
 def joined(parts: Sequence[tuple[np.ndarray, TargetPolicy]]) -> TargetPolicy:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import Decisions
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.policies.frames import row_of
 from jaxoffpac.logs.policies.policy import ROUNDING
 from jaxoffpac.logs.reading.stages import NO_DECISION

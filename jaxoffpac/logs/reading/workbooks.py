@@ -24,7 +24,7 @@ Cell = float | str | datetime.date | datetime.time | datetime.timedelta | None
 ODF_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
-class Page(NamedTuple):
+class Worksheet(NamedTuple):
     cells: CalamineSheet
     spans: list[tuple[int, int, int]]
     """The first row, last row and column of each merged cell."""
@@ -61,14 +61,14 @@ def read(path: Path, skip_rows: int, wanted: str | None) -> Sheet:
     return sheet._replace(notes=(note, *sheet.notes), advice=f" {note}")
 
 
-def _page(book: CalamineWorkbook, name: str, path: Path) -> Page:
+def _page(book: CalamineWorkbook, name: str, path: Path) -> Worksheet:
     try:
         cells = book.get_sheet_by_name(name, load_merged_cells=True)
     except MergedCellsNotSupported:
-        return Page(
+        return Worksheet(
             book.get_sheet_by_name(name, load_merged_cells=False), [*_ods_spans(path, name)]
         )
-    return Page(
+    return Worksheet(
         cells, [(top, bottom, left) for (top, left), (bottom, _) in cells.merged_cell_ranges]
     )
 
@@ -94,7 +94,7 @@ def _ods_spans(path: Path, name: str) -> Iterator[tuple[int, int, int]]:
         top += number(row, "rows-repeated")
 
 
-def _table(page: Page, skip_rows: int, limit: int | None) -> Sheet:
+def _table(page: Worksheet, skip_rows: int, limit: int | None) -> Sheet:
     rows = [[*map(_value, row)] for row in page.cells.to_python(skip_empty_area=False, nrows=limit)]
     for top, bottom, left in page.spans:
         # A label that spans rows belongs to each. A number that does may be their sum.

@@ -1,11 +1,10 @@
-"""The parts of a report's page. They hold plain text, and escape it themselves."""
+"""The parts of a report's page, as plain text and numbers. `templates/` lays them out."""
 
 import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from html import escape
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxoffpac.logs.inference.intervals import Interval
 
@@ -16,44 +15,9 @@ BLUE, GREY, ORANGE = "#1f6fb2", "#6b7280", "#c2610c"
 LONGEST_TICK = 24
 
 
-class Block(Protocol):
-    def html(self) -> str: ...
-
-
-class Section(NamedTuple):
-    """One finding, as the page, the terminal and `report.json` show it."""
-
-    title: str
-    summary: str
-    """The first paragraph, which the terminal shows too."""
-    blocks: Sequence[Block] = ()
-    entries: Mapping[str, object] = {}
-    """What it adds to `report.json`."""
-
-    def html(self) -> str:
-        blocks = (Paragraph(self.summary), *self.blocks) if self.summary else self.blocks
-        return "\n".join([f"<h2>{escape(self.title)}</h2>", *(block.html() for block in blocks)])
-
-
 class Paragraph(NamedTuple):
     text: str
     minor: bool = False
-
-    def html(self) -> str:
-        opening = '<p class="note">' if self.minor else "<p>"
-        return f"{opening}{escape(self.text)}</p>"
-
-
-class Listing(NamedTuple):
-    """Text that keeps its lines and their indents."""
-
-    text: str
-
-    def html(self) -> str:
-        lines = ((len(line) - len(line.lstrip(" ")), line) for line in self.text.splitlines())
-        # A line that wraps on a narrow screen stays under its own indent.
-        each = (f'<div style="margin-left:{n}ch">{escape(line[n:])}</div>' for n, line in lines)
-        return f'<div class="listing">{"".join(each)}</div>'
 
 
 class Grid(NamedTuple):
@@ -61,13 +25,6 @@ class Grid(NamedTuple):
 
     rows: Sequence[Sequence[str]]
     header: Sequence[str] = ()
-
-    def html(self) -> str:
-        lines = ["".join(f"<th>{escape(text)}</th>" for text in self.header)] * bool(self.header)
-        for first, *others in self.rows:
-            cells = "".join(f"<td>{escape(text)}</td>" for text in others)
-            lines.append(f"<th>{escape(first)}</th>{cells}")
-        return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
 class Bar(NamedTuple):
@@ -83,24 +40,9 @@ class Bars(NamedTuple):
 
     bars: Sequence[Bar]
 
-    def html(self) -> str:
+    def position(self, value: float) -> str:
         ends = [0, *(end for bar in self.bars for end in bar.interval or ())]
-        least, span = min(ends), max(ends) - min(ends) or 1
-
-        def drawn(interval: Interval, colour: str) -> str:
-            zero, at, low, high = (f"{3 + 94 * (x - least) / span:.2f}%" for x in (0, *interval))
-            return (
-                f'<svg aria-hidden="true"><line x1="{zero}" x2="{zero}" y2="100%" stroke="{GREY}" '
-                f'stroke-dasharray="3"/><line x1="{low}" x2="{high}" y1="50%" y2="50%" '
-                f'stroke="{colour}" stroke-width="3"/><circle cx="{at}" cy="50%" r="5" '
-                f'fill="{colour}"/></svg>'
-            )
-
-        return "".join(
-            f'<div class="bar"><div><b>{escape(title)}</b><div class="note">{escape(detail)}</div>'
-            f"</div><div>{escape(figures)}{drawn(interval, colour) if interval else ''}</div></div>"
-            for title, figures, detail, interval, colour in self.bars
-        )
+        return f"{3 + 94 * (value - min(ends)) / (max(ends) - min(ends) or 1):.2f}%"
 
 
 class Plot(NamedTuple):
@@ -109,7 +51,8 @@ class Plot(NamedTuple):
     height: float = 2.8
     """In inches."""
 
-    def html(self) -> str:
+    def source(self) -> str:
+        """The image as a data URL."""
         import matplotlib as mpl
         from matplotlib.figure import Figure
 
@@ -121,33 +64,43 @@ class Plot(NamedTuple):
         with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
             figure.savefig(buffer, format="svg", metadata={"Date": None})
-        source = f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-        return f'<p><img alt="{escape(self.description)}" src="{source}"></p>'
+        return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-class Curve(NamedTuple):
-    """A plot of estimates with their intervals, along some number."""
+Block = Paragraph | Grid | Bars | Plot
 
-    description: str
-    x_label: str
-    y_label: str
-    xs: Sequence[float]
-    intervals: Sequence[Interval]
-    marked: float | None = None
-    """Where to draw a vertical line."""
 
-    def html(self) -> str:
-        return Plot(self.description, self._draw).html()
+class Section(NamedTuple):
+    """One finding, as the page, the terminal and `report.json` show it."""
 
-    def _draw(self, axes: "Axes") -> None:
-        estimates, lows, highs = zip(*self.intervals, strict=True)
-        axes.fill_between(self.xs, lows, highs, color=BLUE, alpha=0.2, linewidth=0)
-        axes.plot(self.xs, estimates, "o-", color=BLUE, markersize=3)
+    title: str
+    summary: str
+    """The first paragraph, which the terminal shows too."""
+    blocks: Sequence[Block] = ()
+    entries: Mapping[str, object] = {}
+    """What it adds to `report.json`."""
+
+
+def curve(
+    description: str,
+    x_label: str,
+    y_label: str,
+    xs: Sequence[float],
+    intervals: Sequence[Interval],
+    marked: float,
+) -> Plot:
+    """Estimates with their intervals along some number, with a vertical line at `marked`."""
+
+    def draw(axes: "Axes") -> None:
+        estimates, lows, highs = zip(*intervals, strict=True)
+        axes.fill_between(xs, lows, highs, color=BLUE, alpha=0.2, linewidth=0)
+        axes.plot(xs, estimates, "o-", color=BLUE, markersize=3)
         axes.axhline(0, color=GREY, linestyle="--", linewidth=1)
-        if self.marked is not None:
-            axes.axvline(self.marked, color=ORANGE)
-        axes.set_xlabel(_printable(self.x_label), parse_math=False)
-        axes.set_ylabel(_printable(self.y_label), parse_math=False)
+        axes.axvline(marked, color=ORANGE)
+        axes.set_xlabel(_printable(x_label), parse_math=False)
+        axes.set_ylabel(_printable(y_label), parse_math=False)
+
+    return Plot(description, draw)
 
 
 def draw_intervals(axes: "Axes", rows: Sequence[tuple[str, Interval, str]]) -> None:

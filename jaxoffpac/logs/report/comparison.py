@@ -2,11 +2,9 @@
 
 import dataclasses
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.data.summary import premises
 from jaxoffpac.logs.inference.conditions import MOST_LISTED, listing
 from jaxoffpac.logs.inference.differences import Difference
 from jaxoffpac.logs.inference.intervals import Interval
@@ -23,8 +21,8 @@ from jaxoffpac.logs.report.blocks import (
     Section,
     draw_intervals,
 )
-from jaxoffpac.logs.report.page import Opening, report_folder
 from jaxoffpac.logs.report.report import FRESH, Report
+from jaxoffpac.logs.report.result import Page, Result, Terminal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +36,7 @@ OF_LEADER = "logged", "premises", "groups", "sensitivity", "log", "settings"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Result):
     """Several policies' expected returns, and which of them differ."""
 
     policies: dict[str, Report]
@@ -75,11 +73,6 @@ class Comparison:
             for text in self.policies[name].warnings:
                 kinds.setdefault(FIGURE.sub("", text), {}).setdefault(name, text)
         return [_for_whom(texts, len(self.policies)) for texts in kinds.values()]
-
-    @property
-    def caveats(self) -> list[str]:
-        each = (report.caveats for report in self.policies.values())
-        return list(dict.fromkeys(text for texts in each for text in texts))
 
     @property
     def verdict(self) -> str:
@@ -122,8 +115,7 @@ class Comparison:
         ax.set_xlabel("Gain over the log (95% interval)")
         return ax
 
-    def to_dict(self) -> dict[str, object]:
-        """The content of `report.json`."""
+    def to_dict(self) -> dict[str, Any]:
         reports, policies = {name: r.to_dict() for name, r in self.policies.items()}, {}
         for name, joint in self.joint_gains.items():
             policies[name] = {key: reports[name][key] for key in OF_EACH}
@@ -138,49 +130,32 @@ class Comparison:
             "contenders": self.contenders,
             "trusted": self.trusted,
             "warnings": self.warnings,
-            "caveats": self.caveats,
+            "caveats": [],
             **{key: reports[self.leader][key] for key in OF_LEADER},
         }
 
-    def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        """Write `report.json` and `report.html`."""
-        report, leader = self.policies[self.leader], _named([self.leader])
-        opening = Opening(
-            "Compared policies",
-            self.verdict,
-            self._beats_the_log,
-            self._lead_over_the_log,
-            self.next_step,
-            report.policy_in_words,
-            self.warnings,
-            premises(report.log),
-            f"The leader, {leader}",
-        )
-        table = Grid(self._rows, HEADER), *(Paragraph(text, True) for text in self.caveats)
+    @property
+    def _subject(self) -> Report:
+        return self.policies[self.leader]
+
+    def _page(self) -> Page:
+        report, leader = self._subject, _named([self.leader])
         plot = Plot("Each policy's gain over the log", self.plot, self._height)
         words = [(name, self.policies[name].policy_in_words) for name in self._ranked[1:]]
         parts = [
-            Section("Expected returns", "", [plot, *table]),
+            Section("Expected returns", "", [plot, Grid(self._rows, HEADER)]),
             Section("Differences", "", [Bars(self._bars()), Paragraph(self._how_to_read, True)]),
             Section("The other policies", "", [Grid(words)]),
             *(each._replace(title=f"{each.title}, for {leader}") for each in report.explanations),
             sections.reading(report.log, report.settings),
         ]
-        with report_folder(Path(folder), self.to_dict(), opening, parts, overwrite):
-            pass
+        opening = self._beats_the_log, self._lead_over_the_log, f"The leader, {leader}"
+        return Page("Compared policies", *opening, report.policy_in_words, parts)
 
-    def __repr__(self) -> str:
-        report = self.policies[self.leader]
-        lines = [*_aligned([HEADER, *self._rows]), ""]
-        lines += [*_aligned([bar[:3] for bar in self._bars()]), ""]
-        lines += [self.verdict, self._lead_over_the_log]
-        lines += [f"{title}: {text}" for title, text in premises(report.log)]
-        lines += [f"Warning: {text}" for text in self.warnings]
-        lines += [f"Caveat: {text}" for text in self.caveats]
-        lines += ["", f"Next: {self.next_step}", ""]
-        if report.diagnostics["horizon"] == 1:
-            lines.append(f"Hidden causes: {report.sensitivity.in_words}")
-        return "\n".join([*lines, f"How to read this: {self._how_to_read}"])
+    def _terminal(self) -> Terminal:
+        tables = _aligned([HEADER, *self._rows]), _aligned([bar[:3] for bar in self._bars()])
+        details = [*self._subject.hidden_causes, ("How to read this", self._how_to_read)]
+        return Terminal(tables, self._lead_over_the_log, (), details)
 
     @property
     def _finding(self) -> str:
@@ -204,7 +179,7 @@ class Comparison:
 
     @property
     def _advice(self) -> str:
-        report, leader = self.policies[self.leader], _named([self.leader])
+        report, leader = self._subject, _named([self.leader])
         if not report.trusted:
             return report.next_step
         if not self._beats_the_log:
@@ -221,7 +196,7 @@ class Comparison:
         keep = "Keep to what was logged: none of these policies is shown to be better than it."
         if not (beaten := [each.second for each in self._leads if each.better]):
             return keep
-        report, gain = self.policies[self.leader], self.joint_gains[self.leader]
+        report, gain = self._subject, self.joint_gains[self.leader]
         prefer = f"Prefer {_named([self.leader])} to {_named(beaten)}."
         if gain.high < -report.rounding:
             return f"{prefer} But what was logged is better still, so keep to that if you can."
@@ -244,12 +219,12 @@ class Comparison:
 
     @property
     def _beats_the_log(self) -> bool:
-        report = self.policies[self.leader]
+        report = self._subject
         return report.trusted and self.joint_gains[self.leader].low > report.rounding
 
     @property
     def _lead_over_the_log(self) -> str:
-        gain = self.joint_gains[self.leader].in_words(self.policies[self.leader].scale)
+        gain = self.joint_gains[self.leader].in_words(self._subject.scale)
         return (
             f"Over the log, {_named([self.leader])} gains {gain}. That interval is widened, since "
             f"the leader was picked from {len(self.policies):,}."
@@ -274,7 +249,7 @@ class Comparison:
 
     @property
     def _rows(self) -> list[tuple[str, str, str]]:
-        rows, leading = [], self.policies[self.leader]
+        rows, leading = [], self._subject
         for name in self._ranked:
             report = self.policies[name]
             assert report.value
@@ -284,7 +259,7 @@ class Comparison:
         return [*rows, ("(logged)", leading.logged.in_words(leading.scale), "")]
 
     def _bars(self) -> list[Bar]:
-        places, scale = {n: i for i, n in enumerate(self._ranked)}, self.policies[self.leader].scale
+        places, scale = {n: i for i, n in enumerate(self._ranked)}, self._subject.scale
         shown = [d if places[d.first] < places[d.second] else d.swapped() for d in self.differences]
         shown.sort(key=lambda each: (places[each.first], places[each.second]))
         bars = []

@@ -1,28 +1,27 @@
 """What `improve` and `evaluate` return."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, Self
 
-from jaxoffpac.logs.data.summary import minor_assumptions, premises
+from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.diagnostics.findings import IN_SAMPLE, Findings
+from jaxoffpac.logs.inference.behaviour import Behaviour
 from jaxoffpac.logs.inference.changes import Change
 from jaxoffpac.logs.inference.conditions import listing
+from jaxoffpac.logs.inference.estimates import Estimates
 from jaxoffpac.logs.inference.intervals import NEGLIGIBLE, Interval
-from jaxoffpac.logs.inference.sensitivity import UNTESTED, Sensitivity
-from jaxoffpac.logs.inference.subgroups import Group
+from jaxoffpac.logs.inference.scores import extreme_errors
+from jaxoffpac.logs.inference.sensitivity import UNTESTED, Sensitivity, sensitivity_of
+from jaxoffpac.logs.inference.subgroups import Group, explain
+from jaxoffpac.logs.learning.settings import Setting
 from jaxoffpac.logs.policies.policy import Policy
 from jaxoffpac.logs.report import sections
 from jaxoffpac.logs.report.blocks import Section
-from jaxoffpac.logs.report.page import Opening, report_folder
-
-Setting = str | float | tuple[int, ...] | dict[str, float]
+from jaxoffpac.logs.report.reading import minor_assumptions, premises
+from jaxoffpac.logs.report.result import Page, Result, Terminal
 
 # To be established in four logs of five, a gain must be so many of its interval's half widths.
 POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
-IN_SAMPLE = (
-    "The policy was learned from rows of this log. It has fitted their noise too, so its figures "
-    "here may be too high."
-)
 FRESH = (
     "go by the report that improve gave, or run this on rows that the training did not see: a "
     "later log, or a part that you keep back from improve."
@@ -30,7 +29,7 @@ FRESH = (
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Result):
     """A policy's expected return against the log's, and whether to believe it."""
 
     value: Interval | None
@@ -47,8 +46,6 @@ class Report:
     settings: dict[str, Setting]
     policy: Policy | None = None
     """The policy that `improve` learned."""
-    caveats: tuple[str, ...] = ()
-    """Warnings that hold for the method as such, and so do not decide `trusted`."""
     policy_in_words: str = ""
     """What the policy does: a sentence, or several lines of rules."""
     sections: tuple[Section, ...] = ()
@@ -57,8 +54,48 @@ class Report:
     """Who gets what, and where the gain comes from. Each row is in one."""
     sensitivity: Sensitivity = UNTESTED
     """How strong a hidden cause would have to be to overturn the gain."""
-    is_in_sample: bool = False
-    """Whether the policy was learned from the log that values it."""
+
+    @classmethod
+    def of(cls, findings: Findings, summary: dict[str, Any], settings: dict[str, Setting]) -> Self:
+        """Here returns get the user's own sign. In all earlier stages, higher is better."""
+        estimates, diagnostics = findings.estimates, dict(findings.statistics)
+        value, logged = estimates.value_interval, estimates.behaviour.interval(estimates.extremes)
+        if summary["minimise"]:
+            value, logged = value.negated(), logged.negated()
+            if estimators := diagnostics["estimators"]:
+                diagnostics["estimators"] = {name: -each for name, each in estimators.items()}
+        summary = summary | {"assumptions": findings.assumptions}
+        gain, warnings = estimates.gain_interval, findings.warnings
+        return cls(value, logged, gain, warnings, diagnostics, [], summary, settings)
+
+    @classmethod
+    def untested(
+        cls,
+        behaviour: Behaviour,
+        target: TargetPolicy,
+        warnings: list[str],
+        summary: dict[str, Any],
+        settings: dict[str, Setting],
+    ) -> Self:
+        """The logged return alone: on the rows that chose it, a policy looks better than it is."""
+        log = behaviour.whole
+        logged = behaviour.interval(extreme_errors(log, log, log.rewards - log.rewards.mean()))
+        logged = logged.negated() if log.minimise else logged
+        report = cls(None, logged, None, warnings, {}, [], summary, settings)
+        return dataclasses.replace(report, **explain(behaviour.decisions, target)._asdict())
+
+    def explained(self, estimates: Estimates) -> Self:
+        """With the policy in words, its subgroups and the sensitivity analysis."""
+        decisions, nuisances = estimates.decisions, estimates.nuisances
+        found = explain(decisions, nuisances.target, nuisances.critics, estimates.extremes)
+        gain = self.gain.estimate if self.gain and self.gain.estimate > self.rounding else 0.0
+        sensitivity = sensitivity_of(decisions, nuisances.critics, gain)
+        return dataclasses.replace(self, sensitivity=sensitivity, **found._asdict())
+
+    @property
+    def is_in_sample(self) -> bool:
+        """Whether the policy was learned from the log that values it."""
+        return IN_SAMPLE in self.warnings
 
     @property
     def trusted(self) -> bool:
@@ -114,23 +151,6 @@ class Report:
         """Up to this, a gain is none."""
         return NEGLIGIBLE * self.scale
 
-    def in_sample(self) -> Self:
-        """The same figures, for a policy that was learned from the rows that gave them."""
-        return dataclasses.replace(self, is_in_sample=True, warnings=[IN_SAMPLE, *self.warnings])
-
-    def in_user_sign(self) -> Self:
-        """Returns as the user wrote them. Until this last step, higher is always better."""
-        if not self.log["minimise"]:
-            return self
-        value, logged = (
-            each and Interval(0 - each.estimate, 0 - each.high, 0 - each.low)
-            for each in (self.value, self.logged)
-        )
-        found = dict(self.diagnostics)
-        if estimators := found.get("estimators"):
-            found["estimators"] = {name: -each for name, each in estimators.items()}
-        return dataclasses.replace(self, value=value, logged=logged, diagnostics=found)
-
     @property
     def explanations(self) -> list[Section]:
         horizon = self.diagnostics.get("horizon")
@@ -138,14 +158,13 @@ class Report:
         return [groups, sections.hidden_causes(self.sensitivity)]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `report.json`."""
         return {
             **{name: interval and interval._asdict() for name, interval in self._intervals.items()},
             "verdict": self.verdict,
             "gain_established": self.gain_established,
             "trusted": self.trusted,
             "warnings": self.warnings,
-            "caveats": [*self.caveats],
+            "caveats": [],
             "premises": dict(premises(self.log)),
             "next_step": self.next_step,
             "policy_in_words": self.policy_in_words,
@@ -158,62 +177,54 @@ class Report:
             "settings": self.settings,
         }
 
-    def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        """Write `report.json`, `report.html` and any learned policy."""
-        title = f"{'Learned' if self.policy else 'Evaluated'} policy"
+    @property
+    def hidden_causes(self) -> list[tuple[str, str]]:
+        """As a headed line, for a one-step log."""
+        return [("Hidden causes", self.sensitivity.in_words)] * (
+            self.diagnostics.get("horizon") == 1
+        )
+
+    @property
+    def _subject(self) -> Self:
+        return self
+
+    def _page(self) -> Page:
         gain, reward = "", listing(self.log["columns"].get("reward") or ["return"])
         if self.gain:
             change = "Gain, as a fall" if self.log["minimise"] else "Gain"
             gain = f"{change} in {reward}: {self.gain.in_words(self.scale)}, with its 95% interval."
-        opening = Opening(
-            title,
-            self.verdict,
-            self.gain_established,
-            gain,
-            self.next_step,
-            self.policy_in_words,
-            self.warnings,
-            premises(self.log),
-        )
         parts = [
-            sections.returns(self._intervals, self.caveats, self.scale),
+            sections.returns(self._intervals, self.scale),
             *self.sections,
             *self.explanations,
             *sections.changes(self.changes, self.groups),
             *sections.diagnostics(self._checks(), self.diagnostics.get("support")),
             sections.reading(self.log, self.settings),
         ]
-        with report_folder(Path(folder), self.to_dict(), opening, parts, overwrite) as draft:
-            if self.policy is not None:
-                self.policy.save_beside_report(draft)
+        title = f"{'Learned' if self.policy else 'Evaluated'} policy"
+        return Page(title, self.gain_established, gain, "The policy", self.policy_in_words, parts)
 
-    def __repr__(self) -> str:
-        width = max(len(estimate) for _, estimate, _ in self._rows())
-        lines = [f"{name:7} {mean:>{width}}  95%: {span}" for name, mean, span in self._rows()]
-        lines += ["", self.verdict, *(f"{title}: {text}" for title, text in premises(self.log))]
-        lines += [f"Warning: {text}" for text in self.warnings]
-        lines += [*(f"Caveat: {text}" for text in self.caveats), ""]
-        lines += [f"Next: {self.next_step}", "", self.policy_in_words, ""]
-        lines += sections.group_lines(self.groups, self.scale)
-        if self.diagnostics.get("horizon") == 1:
-            lines.append(f"Hidden causes: {self.sensitivity.in_words}")
-        lines += [f"{each.title}: {each.summary}" for each in self.sections if each.summary]
-        lines += [f"{title}: {text}" for title, text in self._checks()]
-        lines += [f"Assumed: {text}" for text in minor_assumptions(self.log)]
-        lines.append("Assumed: The named columns hold all that swayed both actions and outcomes.")
-        return "\n".join(lines)
+    def _terminal(self) -> Terminal:
+        rows = {
+            name.title(): [found.rounded(number, self.scale) for number in found]
+            for name, found in self._intervals.items()
+            if found
+        }
+        width = max(len(mean) for mean, _, _ in rows.values())
+        table = [f"{name:7} {x[0]:>{width}}  95%: {x[1]} to {x[2]}" for name, x in rows.items()]
+        details = [
+            *self.hidden_causes,
+            *((each.title, each.summary) for each in self.sections if each.summary),
+            *self._checks(),
+            *(("Assumed", text) for text in minor_assumptions(self.log)),
+            ("Assumed", "The named columns hold all that swayed both actions and outcomes."),
+        ]
+        paragraphs = self.policy_in_words, sections.group_lines(self.groups, self.scale)
+        return Terminal([table], "", paragraphs, details)
 
     @property
     def _intervals(self) -> dict[str, Interval | None]:
         return {"value": self.value, "logged": self.logged, "gain": self.gain}
-
-    def _rows(self) -> list[tuple[str, str, str]]:
-        rows = []
-        for name, found in self._intervals.items():
-            if found:
-                estimate, low, high = (found.rounded(number, self.scale) for number in found)
-                rows.append((name.title(), estimate, f"{low} to {high}"))
-        return rows
 
     def _checks(self) -> list[tuple[str, str]]:
         if (value := self.value) is None:

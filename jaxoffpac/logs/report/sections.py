@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from jaxoffpac.logs.data.summary import describe
 from jaxoffpac.logs.inference.changes import Change
 from jaxoffpac.logs.inference.intervals import Interval
 from jaxoffpac.logs.inference.sensitivity import Sensitivity
@@ -21,6 +20,7 @@ from jaxoffpac.logs.report.blocks import (
     Section,
     draw_intervals,
 )
+from jaxoffpac.logs.report.reading import describe
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,9 +38,7 @@ GROUPS_NOTE = Paragraph(
 )
 
 
-def returns(
-    intervals: Mapping[str, Interval | None], caveats: Sequence[str], scale: float
-) -> Section:
+def returns(intervals: Mapping[str, Interval | None], scale: float) -> Section:
     shown = {name.title(): each for name, each in intervals.items() if each}
     rows = [(name, each.in_words(scale)) for name, each in shown.items()]
     blocks: list[Block] = [Grid(rows, ("", "Estimate (95% interval)"))]
@@ -55,7 +53,7 @@ def returns(
             Plot("The policy's return and the logged one", draw, 1.4),
             Paragraph(paired, True),
         ]
-    return Section("Expected return", "", [*blocks, *(Paragraph(text, True) for text in caveats)])
+    return Section("Expected return", "", blocks)
 
 
 def groups(
@@ -79,14 +77,14 @@ def groups(
     return Section(title, summary * has_gains, [Bars(bars), *[GROUPS_NOTE] * has_gains])
 
 
-def group_lines(found: Sequence[Group], scale: float) -> list[str]:
+def group_lines(found: Sequence[Group], scale: float) -> str:
     """For the terminal."""
     lines = [
         f"  {group.gain.in_words(scale)} in {group.rows:,} rows where {group.where}"
         for group in _by_contribution(found)
         if group.gain
     ]
-    return ["Gain per decision:", *lines, ""] if lines and len(found) > 1 else []
+    return "\n".join(["Gain per decision:", *lines]) if lines and len(found) > 1 else ""
 
 
 def changes(found: Sequence[Change], shown: Sequence[Group]) -> Iterator[Section]:

@@ -16,11 +16,11 @@ def trial(seed, effect, size=1_000):
 
 
 def test_each_fold_is_valued_by_a_policy_that_never_saw_its_units(monkeypatch):
-    module, seen = importlib.import_module("jaxoffpac.logs.api.improve"), []
+    module, seen = importlib.import_module("jaxoffpac.logs.learning.method"), []
     learn = module.learn_rules
 
-    def spy(decisions, *others):
-        seen.append((decisions.log.rows, learn(decisions, *others)))
+    def spy(scorer, *others):
+        seen.append((scorer.decisions.log.rows, learn(scorer, *others)))
         return seen[-1][1]
 
     monkeypatch.setattr(module, "learn_rules", spy)

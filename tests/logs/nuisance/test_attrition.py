@@ -9,9 +9,9 @@ from scipy import special
 
 import jaxoffpac as jo
 from jaxoffpac.logs.data.decisions import Decisions, find_horizon
+from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.inference.scores import policy_value
 from jaxoffpac.logs.nuisance import bases
-from jaxoffpac.logs.nuisance.critics import TargetPolicy
 from jaxoffpac.logs.nuisance.model_critics import ModelLearner
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 import jaxoffpac as jo
 from jaxoffpac.logs.inference.intervals import Interval
-from jaxoffpac.logs.report.blocks import Curve, Grid, Listing, Paragraph, Section
+from jaxoffpac.logs.report.blocks import Grid, Paragraph, Section, curve
 
 MARKUP = '<script>"$\\bad{$ & 日本\x01'
 
@@ -18,8 +18,8 @@ MARKUP = '<script>"$\\bad{$ & 日本\x01'
 def test_a_section_reaches_the_page_the_terminal_and_the_json_as_text(tmp_path):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"action": rng.integers(2, size=200), "reward": rng.normal(size=200)})
-    curve = Curve(MARKUP, MARKUP, MARKUP, [0, 1], [Interval(0, -1, 1), Interval(1, 0, 2)], 0.5)
-    blocks = Paragraph(MARKUP), Listing(MARKUP), Grid([[MARKUP] * 2], [MARKUP] * 2), curve
+    plot = curve(MARKUP, MARKUP, MARKUP, [0, 1], [Interval(0, -1, 1), Interval(1, 0, 2)], 0.5)
+    blocks = Paragraph(MARKUP), Grid([[MARKUP] * 2], [MARKUP] * 2), plot
     report = dataclasses.replace(
         jo.evaluate(jo.read_log(rows, one_step=True), always=1),
         policy_in_words=f"If {MARKUP}:\n  wait",
@@ -28,7 +28,7 @@ def test_a_section_reaches_the_page_the_terminal_and_the_json_as_text(tmp_path):
     report.save(tmp_path)
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<script" not in page
-    assert page.count("&lt;script&gt;") == 9
+    assert page.count("&lt;script&gt;") == 8
     images = (base64.b64decode(each) for each in re.findall(r'base64,([^"]*)', page))
     texts = ["".join(ElementTree.fromstring(each).itertext()) for each in images]
     assert any(MARKUP[:-1] in text for text in texts)
