@@ -25,12 +25,18 @@ from jaxoffpac.logs.policies.tree_policy import TreePolicy
 from jaxoffpac.logs.predict import folded
 from jaxoffpac.logs.reading.layout import is_frame
 from jaxoffpac.logs.reading.table import Table
+from jaxoffpac.sweeps.results.exported_policy import ExportedPolicy
 
 
 def target_policy(policy: Any, decisions: Decisions) -> TargetPolicy:
     """For all that `evaluate` takes as a policy."""
     if isinstance(policy, str | Path):
         policy = load_policy(policy) if Path(policy).is_dir() else Table(policy)
+    if isinstance(policy, ExportedPolicy):
+        raise InputError(
+            "This policy was exported from a sweep, and acts on an environment's observations. To "
+            "value it on a log, give a function that makes those from the rows and calls its act."
+        )
     if isinstance(policy, type):
         raise InputError(f"The policy is the class {policy.__name__}; expected a fitted one.")
     if isinstance(policy, Mapping) and all(map(np.isscalar, policy.values())):
