@@ -9,12 +9,11 @@ from jaxoffpac import checks
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.data.log import Log, States, marks
+from jaxoffpac.logs.data.thresholds import FEWEST_EXPECTED, STRICT_LEVEL
 
 FOLDS = 5
 # Over more steps, a product of weights explodes. Logged propensities are worth a few more.
 FEW_STEPS, FEW_STEPS_WITH_PROPENSITIES = 3, 5
-# The longest episodes mark a horizon if chance alone would end them together this rarely.
-COINCIDENCE, FEWEST_TOGETHER = 1e-3, 5
 # With fewer given start states, each is valued by every fold's critics.
 MANY_STARTS = 1_000
 
@@ -175,7 +174,7 @@ def find_horizon(log: Log) -> int | None:
     chances = np.clip(lengths - since + 1, 0, longest - since).sum()
     hazard = (endings + 1) / (chances + 1)
     together = np.sum(lengths == longest)
-    return longest if together >= FEWEST_TOGETHER and hazard**together < COINCIDENCE else None
+    return longest if together >= FEWEST_EXPECTED and hazard**together < STRICT_LEVEL else None
 
 
 def discount_for(log: Log, gamma: float | None) -> float:

@@ -10,11 +10,12 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.encoder import fit_coding
 from jaxoffpac.logs.data.log import PRIVATE_SHARE
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS, FEWEST_CELL_ROWS
 
 MOST_CATEGORIES = 300
-# Among so many labels, one with fewer rows is left to the linear adjustment. A model would learn
+# Among so many labels, one with few rows is left to the linear adjustment. A model would learn
 # its effect from so few other rows that their actions, and so the row's own, would bias it.
-MANY_LABELS, FEWEST_LABEL_ROWS = 100, 20
+MANY_LABELS = 100
 # Indicators of all columns at all places, for the sake of memory.
 MOST_INDICATOR_CELLS = 10**8
 # In standard deviations. One wild value would otherwise own a linear model's slope.
@@ -22,7 +23,6 @@ REACH = 6.0
 # A normal variable's fourth moment is 3.
 LONG_TAILED = 6.0
 MOST_STEP_BANDS = 24
-MOST_CHOICES_SHOWN = 8
 
 
 class LabelBlock(NamedTuple):
@@ -89,7 +89,7 @@ def design_matrix(decisions: Decisions, target: TargetPolicy) -> Design:
             blocks.append((_centred(block), False))
     described = sum(block.shape[1] for block, _ in blocks[1:])
     if decisions.num_actions > 1 and target.is_covariate:
-        shown = np.argsort(-target.table.std(0))[:-1][:MOST_CHOICES_SHOWN]
+        shown = np.argsort(-target.table.std(0))[:-1][:FEW_ACTIONS]
         blocks += [(_centred(p[target.index, None]), False) for p in target.table.T[shown]]
     of_target = range(described, sum(block.shape[1] for block, _ in blocks[1:]))
     clocks = np.zeros((size, 0))
@@ -117,7 +117,7 @@ def most_categories(columns: list[Column], places: int) -> int:
 def _worth_modelling(column: Column, decisions: Decisions) -> int:
     if len(column.labels or ()) <= MANY_LABELS or column.name not in decisions.log.schema.features:
         return MOST_CATEGORIES
-    return max(int(np.sum(np.bincount(column.values.astype(int) + 1) >= FEWEST_LABEL_ROWS)), 1)
+    return max(int(np.sum(np.bincount(column.values.astype(int) + 1) >= FEWEST_CELL_ROWS)), 1)
 
 
 def is_identifier(column: Column, decisions: Decisions) -> bool:

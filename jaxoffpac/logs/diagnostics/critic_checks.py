@@ -7,14 +7,13 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEWEST_EFFECTIVE_ROWS, STRICT_Z
 from jaxoffpac.logs.inference.estimates import Estimates
 from jaxoffpac.logs.nuisance.critics import Coverage, Critics, effective_size
 
 UNCOVERED_SHARES = 0.01, 0.10
-FEWEST_EFFECTIVE_ROWS = 30
 FEWEST_UNITS = 3
-DISAGREEMENT_WIDTHS, DISAGREEMENT_SHARE = 4, 0.05
-WEIGHT_ERRORS, WEIGHT_TOLERANCE = 3.5, 0.1
+WEIGHT_TOLERANCE = 0.1
 
 
 def uncovered_limit(coverage: Coverage) -> float:
@@ -71,16 +70,6 @@ def check_convergence(estimates: Estimates) -> Iterator[str]:
             f"An estimate of {outside[0]:.4g} lies outside the possible returns, {least:.4g} to "
             f"{most:.4g}, so the critics diverged. Lower gamma, or try --learner linear."
         )
-    tolerated = max(DISAGREEMENT_WIDTHS * width, DISAGREEMENT_SHARE * abs(value.estimate)) + 1e-9
-    if (
-        estimators
-        and critics.markov
-        and (gap := abs(estimators.direct - estimators.doubly_robust)) > tolerated
-    ):
-        yield (
-            f"Across folds, the direct and doubly robust estimates are {gap:.4g} apart, far more "
-            "than the interval allows. Try another --learner."
-        )
 
 
 def check_propensities(decisions: Decisions, target: TargetPolicy) -> Iterator[str]:
@@ -97,7 +86,7 @@ def check_propensities(decisions: Decisions, target: TargetPolicy) -> Iterator[s
     squares = totals.power(2).sum(0) - 2 * means * (sizes @ totals) + means**2 * (sizes @ sizes)
     errors = np.sqrt(np.maximum(squares, 0)) / len(actions)
     excess = np.r_[abs(means[0] - 1), means[1:] - 1]
-    if (wrong := excess > np.maximum(WEIGHT_ERRORS * errors, WEIGHT_TOLERANCE)).any():
+    if (wrong := excess > np.maximum(STRICT_Z * errors, WEIGHT_TOLERANCE)).any():
         yield (
             f"Weights from the logged propensities average {means[wrong][0]:.2f}, not 1. They are "
             "stale, or not those of the logged action, or the log never does what the policy "

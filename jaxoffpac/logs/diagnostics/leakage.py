@@ -8,6 +8,7 @@ from numpy.linalg import norm
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.design import design_matrix
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import MOST_AUXILIARY_ROWS, STRICT_Z
 from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Candidate, Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
@@ -18,9 +19,6 @@ from jaxoffpac.logs.nuisance.propensities import (
     probabilities,
 )
 
-MOST_ROWS = 20_000
-# In standard errors.
-CRITICAL_Z = 3.3
 # In a large log, what both models miss of an honest policy is clear too, but it is weaker.
 LEAST_CORRELATION = 0.08
 # No column that was known beforehand plausibly tells more of an action's outcome.
@@ -43,14 +41,14 @@ def check_memorisation(
     if target.probe is None or not target.is_covariate or decisions.num_actions < 2:
         return
     rows = np.flatnonzero(critics.attrition.observed)
-    rows = rows[:: len(rows) // MOST_ROWS + 1]
+    rows = rows[:: len(rows) // MOST_AUXILIARY_ROWS + 1]
     inputs = (critics.design or design_matrix(decisions, target)).without_target()[rows]
     actions, folds, count = decisions.actions[rows], decisions.folds[rows], decisions.num_actions
     chosen, places = target.table.argmax(1)[target.index[rows]], np.arange(len(rows))
     targets, units = (critics.q_logged + critics.td_errors)[rows], decisions.log.units[rows]
 
     def is_significant(terms: np.ndarray) -> bool:
-        return abs(terms.sum()) > CRITICAL_Z * norm(np.bincount(units, terms - terms.mean()))
+        return abs(terms.sum()) > STRICT_Z * norm(np.bincount(units, terms - terms.mean()))
 
     def residuals_correlate(
         outcomes: Sequence[Candidate], classifiers: Sequence[Candidate]

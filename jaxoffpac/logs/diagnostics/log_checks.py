@@ -1,5 +1,6 @@
 """What a log can show to be wrong with itself, whatever the policy."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,16 +8,16 @@ import numpy as np
 from jaxoffpac.logs.data.columns import feature_columns, named_columns, state_columns
 from jaxoffpac.logs.data.decisions import find_horizon, has_propensities, step_numbers
 from jaxoffpac.logs.data.log import PRIVATE_SHARE, Log, States
+from jaxoffpac.logs.data.thresholds import FEW_COLUMNS, STRICT_LEVEL
+from jaxoffpac.logs.diagnostics.provenance import splitmix
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, group_test
 
 SIMULTANEOUS_SHARE = 0.01
 DOUBLED_SHARE = 0.1
 # Of rows that lead to their own state. Were every row there twice, it would be a half.
 STATIC_SHARE = 0.6
-# So many counts, or runs of rows, would share a factor by chance once in a thousand logs.
-FEWEST_PATTERNS = 11
-DEPENDENCE_LEVEL = 1e-3
-MOST_TESTED = 12
+# So many counts, or runs of rows, would all be even by chance less often than the strict level.
+FEWEST_PATTERNS = 1 + math.ceil(-math.log2(STRICT_LEVEL))
 
 
 def log_warnings(log: Log, gamma: float) -> list[str]:
@@ -117,20 +118,20 @@ def _are_independent(log: Log) -> bool:
         if np.count_nonzero(np.diff(codes)) < len(np.unique(codes)) < len(log) / 10:
             return True
     before = [log.actions] if log.actions.ndim == 1 else [bands(a, 3) for a in log.actions.T]
-    for column in feature_columns(log.schema, log.states)[:MOST_TESTED]:
+    for column in feature_columns(log.schema, log.states)[:FEW_COLUMNS]:
         values = np.nan_to_num(column.values)
         before.append(bands(values, 4) if column.labels is None else values.astype(int))
     if log.states.codes is not None:
         before += [log.states.codes, *([log.pairs] if log.actions.ndim == 1 else [])]
     after = []
-    for column in named_columns(log.schema, log.next_states)[:MOST_TESTED]:
+    for column in named_columns(log.schema, log.next_states)[:FEW_COLUMNS]:
         values = np.nan_to_num(column.values)
         if column.labels is not None:  # Random halves of the labels stand for all their contrasts.
             signs = np.random.default_rng(0).normal(size=(3, len(column.labels) + 1))
             after += list(signs[:, values.astype(int)])
         else:
             after.append(values)
-    return bonferroni(group_test(a, b) for a in after for b in before).p_value > DEPENDENCE_LEVEL
+    return bonferroni(group_test(a, b) for a in after for b in before).p_value > STRICT_LEVEL
 
 
 def _patterns(states: States, actions: np.ndarray | None = None) -> np.ndarray:
@@ -143,6 +144,4 @@ def _patterns(states: States, actions: np.ndarray | None = None) -> np.ndarray:
 
 
 def _mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    hashes = (hashes ^ values.astype(float).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-    hashes ^= hashes >> np.uint64(32)
-    return hashes * np.uint64(0xD6E8FEB86659FD93) + np.uint64(1)
+    return splitmix(splitmix(hashes + np.uint64(1)) ^ values.astype(float).view(np.uint64))

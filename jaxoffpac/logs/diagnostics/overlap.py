@@ -13,16 +13,19 @@ from scipy import special
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import (
+    FEW_ACTIONS,
+    FEWEST_CELL_ROWS,
+    MOST_AUXILIARY_ROWS,
+    STRICT_LEVEL,
+)
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.regression_tree import MOST_SEARCHED_CELLS
 from jaxoffpac.logs.nuisance.critics import Coverage, Critics, arrivals, share_of
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.model_critics import RARE_SHARE
-from jaxoffpac.logs.nuisance.outcomes import FEWEST_LEAF_ROWS, MOST_INDICATORS
 
-LEAVES, MOST_ROWS, MOST_LABELS = 12, 20_000, 30
-# That a region is so empty by chance, before Bonferroni's correction for the tree's inputs.
-EMPTY_LEVEL = 0.001
+LEAVES, MOST_LABELS = 12, 30
 # A model that has learned of the gap itself must not excuse it: at least this share of an
 # action's overall frequency is expected anywhere.
 THIN = 0.25
@@ -65,10 +68,10 @@ def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critic
     # The log may never leave an action once it is taken, whatever the named columns say.
     abandoned = np.where(before == drawn, -1, before)
     questions += [
-        Question(Column("", abandoned), code) for code in np.unique(abandoned)[1:][:MOST_INDICATORS]
+        Question(Column("", abandoned), code) for code in np.unique(abandoned)[1:][:FEW_ACTIONS]
     ]
-    questions += _questions([Column("action", drawn, log.schema.actions)], MOST_INDICATORS)
-    size = min(len(log), MOST_ROWS, MOST_SEARCHED_CELLS // len(questions))
+    questions += _questions([Column("action", drawn, log.schema.actions)], FEW_ACTIONS)
+    size = min(len(log), MOST_AUXILIARY_ROWS, MOST_SEARCHED_CELLS // len(questions))
     rows = rng.choice(len(log), size, replace=False)
 
     def answers(places: np.ndarray) -> np.ndarray:
@@ -80,7 +83,7 @@ def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critic
     tree: Any = DecisionTreeClassifier(
         criterion="entropy",
         max_leaf_nodes=LEAVES,
-        min_samples_leaf=FEWEST_LEAF_ROWS,
+        min_samples_leaf=FEWEST_CELL_ROWS,
         random_state=0,
     )
     leaves = tree.fit(inputs := answers(rows), shown).apply(inputs)
@@ -94,7 +97,7 @@ def counted_coverage(decisions: Decisions, target: TargetPolicy, critics: Critic
     units = np.bincount(np.unique(np.column_stack([leaves, log.units[rows]]), axis=0)[:, 0])
     expected = np.minimum(expected, units) if log.unit_kind != "blocks" else expected
     is_empty = (counts < RARE_SHARE * due) & (
-        special.pdtr(counts, expected) < EMPTY_LEVEL / len(questions)
+        special.pdtr(counts, expected) < STRICT_LEVEL / len(questions)
     )
     if not is_empty.any():
         return coverage

@@ -77,7 +77,7 @@ def _distinct(log: Log) -> list[tuple[np.ndarray, np.ndarray]]:
         actions = [Column(f"action {place}", each) for place, each in enumerate(log.actions.T)]
     states = _hashed([Column("step", step_numbers(log)), *named_columns(log.schema, log.states)])
     whole = states + _hashed([*actions, Column("reward", log.sign * log.rewards)])
-    episodes = (np.add.reduceat(_mixed(rows), log.first_rows) for rows in (states, whole))
+    episodes = (np.add.reduceat(splitmix(rows), log.first_rows) for rows in (states, whole))
     return [np.unique(each, return_counts=True) for each in episodes]
 
 
@@ -91,11 +91,11 @@ def _hashed(columns: Iterable[Column]) -> np.ndarray:
             codes = [zlib.crc32(json.dumps(label).encode()) for label in labels.texts]
             bits = np.array([*codes, 0])[values.astype(int)]
         salt = np.uint64(zlib.crc32(json.dumps(name).encode()) << 32)
-        total = total + _mixed(bits.astype(np.uint64) + salt)
+        total = total + splitmix(bits.astype(np.uint64) + salt)
     return total
 
 
-def _mixed(bits: np.ndarray) -> np.ndarray:
+def splitmix(bits: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser."""
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB

@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS
 from jaxoffpac.logs.inference.conditions import listing
 
-MOST_NAMED, MOST_TARGETS = 3, 8
+MOST_NAMED = 3
 NEARLY_ALL, WORTH_NAMING = 0.995, 0.05
 UNLOGGED = "(not in the log)"
 
@@ -51,7 +52,7 @@ class Labelled:
     logged: np.ndarray
 
     def targets(self, rows: np.ndarray) -> np.ndarray:
-        commonest = np.argsort(-self.shares(rows)[0], kind="stable")[:MOST_TARGETS]
+        commonest = np.argsort(-self.shares(rows)[0], kind="stable")[:FEW_ACTIONS]
         return self.table[:, commonest][self.index[rows]]
 
     def shares(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,7 +95,7 @@ class Quantities:
     logged: np.ndarray
 
     def targets(self, rows: np.ndarray) -> np.ndarray:
-        return (self.chosen[rows] / (self.logged.std(0) + 1e-300))[:, :MOST_TARGETS]
+        return (self.chosen[rows] / (self.logged.std(0) + 1e-300))[:, :FEW_ACTIONS]
 
     def summaries(self, rows: np.ndarray) -> tuple[dict[str, float], dict[str, float]]:
         policy, logged = (

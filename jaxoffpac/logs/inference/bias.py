@@ -13,21 +13,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxoffpac.logs.inference.directions import MOST_SCREENED_ROWS, Direction
+from jaxoffpac.logs.data.thresholds import CHECK_LEVEL, MOST_FITTED_ROWS
+from jaxoffpac.logs.inference.directions import Direction
 from jaxoffpac.logs.inference.score_tests import ScoreTest, bonferroni, group_test, trend_test
-from jaxoffpac.logs.nuisance.balancing import balance
+from jaxoffpac.logs.nuisance.balancing import ONE_ROW, balance
 from jaxoffpac.logs.nuisance.nuisances import Errors, Nuisances
 
-# Each check's rate of false alarms, over all its directions.
-LEVEL = 0.005
 # The least bias that counts, in the estimate's standard errors.
 NEGLIGIBLE_BIAS = 0.25
 # A direction is solved for only if the TD errors depend on it with a p-value below this.
 SCREENING_LEVEL = 0.2
 # In a large log, only the clearest are: so many rows in all, or one direction.
 MOST_SOLVED_ROWS = 3_000_000
-# In rows.
-RIDGE = 1.0
 
 
 class Bias(NamedTuple):
@@ -43,13 +40,13 @@ def biases(
     nuisances: Nuisances,
     usual: Errors,
     standard_error: float,
-    level: float = LEVEL,
+    level: float = CHECK_LEVEL,
 ) -> list[Bias]:
     """The directions whose shift is neither noise nor negligible."""
     log = nuisances.decisions.log
     if not usual[0].std() > 1e-6 * log.rewards.std() > 0:
         return []
-    stride = len(log) // MOST_SCREENED_ROWS + 1
+    stride = len(log) // MOST_FITTED_ROWS + 1
     own, every = (
         np.flatnonzero(each)[::stride]
         for each in (nuisances.flow.measure, nuisances.critics.attrition.observed)
@@ -70,7 +67,7 @@ def biases(
     most = max(MOST_SOLVED_ROWS // len(log), 1)
     for found, direction in heapq.nsmallest(most, screened(), key=lambda each: each[0].p_value):
         errors = (direction.errors or usual)[0]
-        changes, _, explained, size = balance(direction.flow, direction.functions, errors, RIDGE)
+        changes, _, explained, size = balance(direction.flow, direction.functions, errors, ONE_ROW)
         if abs(shift := float(changes @ errors)) > NEGLIGIBLE_BIAS * standard_error:
             error = _standard_error(changes, errors - explained, log.units, size)
             p_value = 2 * special.stdtr(max(log.units.max(), 1), -abs(shift) / (error or 1e-300))

@@ -8,11 +8,11 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEWEST_CELL_ROWS
+from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, UNLOGGED
 from jaxoffpac.logs.nuisance.empirical_mdp import normalised
 
 SHOWN = 15
-# A state of several columns gives way to broader groups, unless it has so many rows.
-ROWS_PER_STATE = 20
 
 
 class Shift(TypedDict):
@@ -45,7 +45,7 @@ def largest_changes(
         before, after = normalised(counts), normalised(members @ table)
         shares = normalised(np.bincount(groups, np.maximum(visits, 0), len(names)))
         distances = np.abs(after - before).sum(1) / 2
-        sizes = shares * distances * (distances > 0.005)
+        sizes = shares * distances * (distances > 1 - NEARLY_ALL)
         for group in np.argsort(-sizes, kind="stable")[:SHOWN]:
             moves = after[group] - before[group]
             up, down = (
@@ -63,8 +63,9 @@ def largest_changes(
 
 
 def _lists_states(log: Log) -> bool:
+    """Sparse states of several columns give way to broader groups."""
     states = log.schema.states
-    is_sparse = len(states.columns) > 1 and len(log) < ROWS_PER_STATE * len(states)
+    is_sparse = len(states.columns) > 1 and len(log) < FEWEST_CELL_ROWS * len(states)
     return not (log.schema.features or is_sparse)
 
 
@@ -77,17 +78,13 @@ def _actions(log: Log, target: TargetPolicy) -> Iterator[tuple[list[str], np.nda
     """The actions' names, each row's logged one, and the policy's table of chances."""
     if texts := log.schema.actions.texts:
         table = np.column_stack([target.table, target.behaviour_share])
-        yield [*(text for (text,) in texts), "(not in the log)"], log.actions, table
+        yield [*(text for (text,) in texts), UNLOGGED], log.actions, table
         return
     for name, logged, own in zip(
         log.schema.actions.columns, log.actions.T, target.table.T, strict=True
     ):
         edges = np.linspace(logged.min(), logged.max(), 4)[1:3]
         before, after = (np.digitize(each, edges, right=True) for each in (logged, own))
-        yield _band_names(name, edges), before, np.eye(3)[after]
-
-
-def _band_names(name: str, edges: np.ndarray) -> list[str]:
-    first, last = (f"{edge:.5g}" for edge in (edges[0], edges[-1]))
-    between = [f"{name} from {first} to {last}"] * (len(edges) - 1)
-    return [f"{name} up to {first}", *between, f"{name} above {last}"]
+        low, high = (f"{edge:.5g}" for edge in edges)
+        names = [f"{name} up to {low}", f"{name} from {low} to {high}", f"{name} above {high}"]
+        yield names, before, np.eye(3)[after]

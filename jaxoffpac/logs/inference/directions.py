@@ -9,6 +9,7 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.columns import Column, feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.thresholds import LEVEL, MOST_FITTED_ROWS
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test
 from jaxoffpac.logs.nuisance.adjustment import by_stage, has_known_weights, named_functions
 from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, scaled
@@ -19,8 +20,6 @@ from jaxoffpac.logs.nuisance.nuisances import Errors, Nuisances
 from jaxoffpac.logs.nuisance.splines import Spline
 
 MOST_FEATURES, MOST_CROSSED = 24, 8
-MOST_SCREENED_ROWS = 100_000
-SWAYING_LEVEL = 0.05
 
 
 class Direction(NamedTuple):
@@ -81,12 +80,12 @@ def of_lasting_confounders(nuisances: Nuisances) -> Iterator[Direction]:
 def _sways_actions(direction: Direction, nuisances: Nuisances) -> bool:
     """Whether the logged actions depend on it, beyond what their model sees."""
     log, ratios = nuisances.decisions.log, nuisances.critics.ratios
-    rows = np.arange(0, len(log), len(log) // MOST_SCREENED_ROWS + 1)
+    rows = np.arange(0, len(log), len(log) // MOST_FITTED_ROWS + 1)
     tested = [ratios] if nuisances.decisions.num_actions else list(log.actions.T)
     assert direction.groups is not None
     groups, units = direction.groups[rows], log.units[rows]
     found = (clustered_group_test(each[rows] - each[rows].mean(), groups, units) for each in tested)
-    return bonferroni(found).p_value < SWAYING_LEVEL
+    return bonferroni(found).p_value < LEVEL
 
 
 def _at_each_decision(nuisances: Nuisances) -> FlowEquation:
@@ -127,7 +126,7 @@ def of_the_columns(nuisances: Nuisances) -> Iterator[Direction]:
     for (first, ours), (second, theirs) in itertools.combinations(coarse, 2):
         name = f"'{first}' and '{second}' together"
         yield _direction(name, Spline(3 * ours + theirs, none, 10), flow, decisions)
-    if len(decisions) <= MOST_SCREENED_ROWS and (
+    if len(decisions) <= MOST_FITTED_ROWS and (
         functions := named_functions(decisions, target, critics)
     ):
         name = "the named columns together"

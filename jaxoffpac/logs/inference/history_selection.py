@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxoffpac.logs.data.columns import Column, crossed
-from jaxoffpac.logs.inference.bias import LEVEL, biases
+from jaxoffpac.logs.data.thresholds import CHECK_LEVEL
+from jaxoffpac.logs.inference.bias import biases
 from jaxoffpac.logs.inference.directions import Direction, along
 from jaxoffpac.logs.inference.scores import policy_value
 from jaxoffpac.logs.nuisance.critics import Learner
@@ -39,7 +40,7 @@ def _needed_history(nuisances: Nuisances) -> Iterator[Column]:
     left = {each.name: each for each in nuisances.past if each.name not in seen}
     if not left or not np.isfinite(critics.td_errors).all():
         return
-    errors, level = nuisances.errors, HISTORY_LEVEL if decisions.horizon else LEVEL
+    errors, level = nuisances.errors, HISTORY_LEVEL if decisions.horizon else CHECK_LEVEL
     standard_error = policy_value(decisions, critics).standard_error(decisions.log.units)
     for _ in range(MOST_ADDED):
         proposed = along([*left.values()], nuisances)

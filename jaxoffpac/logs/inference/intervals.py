@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-TAIL = 0.025
+from jaxoffpac.logs.data.thresholds import LEVEL
+
+TAIL = LEVEL / 2
 LEAST_PRIOR_MASS = 1 / 3
 # A gain this small beside the returns is the solver's rounding.
 NEGLIGIBLE = 1e-9

@@ -8,13 +8,10 @@ from scipy import special
 
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.thresholds import LEVEL, MOST_AUXILIARY_ROWS
 from jaxoffpac.logs.inference.score_tests import bands, bonferroni, clustered_group_test, commonest
 
-MOST_ROWS, MOST_COLUMNS, MOST_LEVELS, BANDS = 20_000, 6, 30, 6
-# That any column is tied to the actions by chance.
-SCREENING_LEVEL = 0.05
-# The model bounds every row's odds, but the very largest fitted ratio is mostly noise.
-NEARLY_ALL = 0.95
+MOST_COLUMNS, MOST_LEVELS, BANDS = 6, 30, 6
 
 
 class Confounder(NamedTuple):
@@ -25,7 +22,9 @@ class Confounder(NamedTuple):
 
 def strongest_confounder(log: Log) -> Confounder | None:
     """`None` if no column is tied to the actions beyond chance."""
-    rows = np.random.default_rng(0).choice(len(log), min(len(log), MOST_ROWS), replace=False)
+    rows = np.random.default_rng(0).choice(
+        len(log), min(len(log), MOST_AUXILIARY_ROWS), replace=False
+    )
     taken = log.actions[rows] if log.actions.ndim == 1 else bands(log.actions[rows, 0], 3)
     tested = commonest(taken)
     levels = {each.name: _levels(each, rows) for each in named_columns(log.schema, log.states)}
@@ -35,7 +34,7 @@ def strongest_confounder(log: Log) -> Confounder | None:
         )
         for name, each in levels.items()
     }
-    names = [name for name in ties if ties[name].p_value * len(ties) < SCREENING_LEVEL]
+    names = [name for name in ties if ties[name].p_value * len(ties) < LEVEL]
     names = sorted(names, key=lambda name: -ties[name].share)[:MOST_COLUMNS]
     if not names:
         return None
@@ -44,7 +43,8 @@ def strongest_confounder(log: Log) -> Confounder | None:
     full, causes = _log_odds(list(blocks.values()), classes), []
     for name in names:
         without = _log_odds([blocks[other] for other in names if other != name], classes)
-        shift = np.quantile(np.abs(full - without), NEARLY_ALL, axis=0).max()
+        # The very largest fitted ratio is mostly noise.
+        shift = np.quantile(np.abs(full - without), 1 - LEVEL, axis=0).max()
         causes.append(Confounder(name, float(np.exp(shift))))
     return max(causes, key=lambda cause: cause.odds)
 

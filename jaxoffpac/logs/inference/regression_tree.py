@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.thresholds import CHECK_LEVEL
 from jaxoffpac.logs.inference.conditions import Among, Between, Condition, roundest
 from jaxoffpac.logs.inference.score_tests import clustered_group_test
 
@@ -16,8 +17,6 @@ MOST_SEARCHED_ROWS, MOST_SEARCHED_CELLS = 50_000, 2_000_000
 # A split by what the policy does must explain this share of how that varies.
 WORTHWHILE = 0.02
 MOST_PAIRED_COLUMNS, PAIRED_ROWS = 16, 2_000
-# A split by the gain sees the outcomes that it is then valued on, so it must be beyond doubt.
-SPLIT_LEVEL = 0.005
 # The least rows in a group, and their least share.
 LEAST_BY_ACTION, LEAST_BY_GAIN = (5, 0.005), (50, 0.05)
 
@@ -82,7 +81,7 @@ class Search:
 
     def by_gain(self, parts: list[Part], gains: np.ndarray) -> list[Part]:
         """`parts`, divided wherever the searched rows' `gains` clearly differ within one."""
-        log_level = np.log(SPLIT_LEVEL / len(parts) / (len(self.levels) or 1))
+        log_level = np.log(CHECK_LEVEL / len(parts) / (len(self.levels) or 1))
 
         def split(part: Part) -> Cut | None:
             rows, own = self.sample[part.searched], gains[part.searched]

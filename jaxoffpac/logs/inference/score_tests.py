@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from jaxoffpac.logs.data.columns import crossed
+from jaxoffpac.logs.data.thresholds import FEWEST_EXPECTED
 
-FEWEST_ROWS = 5
 MOST_ACTIONS = 3
 
 
@@ -23,7 +23,7 @@ def group_test(residuals: np.ndarray, groups: np.ndarray) -> ScoreTest:
     """A chi-squared test that unequal variances and rare outcomes can only make more cautious."""
     residuals = residuals - residuals.mean()
     sizes, sums, squares = (np.bincount(groups, each) for each in (None, residuals, residuals**2))
-    kept, total = sizes >= FEWEST_ROWS, squares.sum()
+    kept, total = sizes >= FEWEST_EXPECTED, squares.sum()
     if kept.sum() < 2 or total == 0:
         return ScoreTest(1.0, 0.0)
     sizes, sums, squares = sizes[kept], sums[kept], squares[kept]

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.thresholds import FEWEST_CELL_ROWS, MOST_AUXILIARY_ROWS
 from jaxoffpac.logs.inference.observed_confounders import strongest_confounder
-from jaxoffpac.logs.inference.sharp_bounds import FEWEST_ROWS, WeightedOutcomes, odds_to_overturn
+from jaxoffpac.logs.inference.sharp_bounds import WeightedOutcomes, odds_to_overturn
 from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import MOST_ROUNDS, Linear, Trees
 
-MOST_ROWS, MOST_MODELLED_ROWS = 500_000, 20_000
+MOST_ROWS = 500_000
 # Of the overall spread.
 LEAST_SPREAD = 0.1
 RECORDED = (
@@ -129,14 +130,14 @@ def _weighted_outcomes(decisions: Decisions, critics: Critics) -> WeightedOutcom
     if critics.design is None:
         cells = known.rows[rows].astype(np.int64) * decisions.num_actions + actions[rows]
         # A table has seen these very rows, so its small cells would give their outcomes away.
-        pooled = np.where(np.bincount(cells)[cells] < FEWEST_ROWS, -1 - actions[rows], cells)
+        pooled = np.where(np.bincount(cells)[cells] < FEWEST_CELL_ROWS, -1 - actions[rows], cells)
         _, places, counts = np.unique(pooled, return_inverse=True, return_counts=True)
         means, spreads = (
             (np.bincount(places, x) / counts)[places] for x in (outcomes, sizes[rows])
         )
     elif usual:
         # The rows are in random order. Those past the first are only predicted.
-        fitted, inputs = rows[:MOST_MODELLED_ROWS], critics.design.table[rows]
+        fitted, inputs = rows[:MOST_AUXILIARY_ROWS], critics.design.table[rows]
         sample = Sample(inputs, actions[fitted], sizes[fitted], decisions.num_actions or 1)
         found = cross_fit([Linear(), Trees(MOST_ROUNDS)], sample, decisions.folds[rows])
         spreads = found.predictions[np.arange(len(rows)), actions[rows]]

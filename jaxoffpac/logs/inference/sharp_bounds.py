@@ -15,11 +15,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxoffpac.logs.data.columns import crossed
+from jaxoffpac.logs.data.thresholds import FEWEST_CELL_ROWS, FEWEST_EVENTS
 from jaxoffpac.logs.inference.score_tests import bands
 
 BANDS = 1, 3, 9, 27
-# With fewer rows in a cell, or at and below its quantile, a model would flatter itself.
-FEWEST_ROWS, FEWEST_IN_TAIL = 20, 10
 # Past the ratio of all weights to the least, the bound no longer moves.
 SATURATED, HALVINGS = 1e10, 50
 
@@ -54,7 +53,7 @@ class Quantiles(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, weights: np.ndarray, cells: np.ndarray) -> Self:
-        cells = np.where(np.bincount(cells)[cells] < FEWEST_ROWS, -1, cells)
+        cells = np.where(np.bincount(cells)[cells] < FEWEST_CELL_ROWS, -1, cells)
         order = np.lexsort((values, cells))
         values, weights, cells = values[order], weights[order], cells[order]
         is_first = np.r_[True, np.diff(cells) != 0, True]
@@ -73,7 +72,7 @@ class Quantiles(NamedTuple):
         below = q * (weights[at] - weights[first]) - (sums[at] - sums[first])
         losses = sums[end] - sums[at] - q * (weights[end] - weights[at]) + odds * below
         rows = self.ties[np.searchsorted(self.ties, at, side="right")] - first
-        return float(losses.sum()), bool(losses @ (FEWEST_IN_TAIL / rows) <= losses.sum())
+        return float(losses.sum()), bool(losses @ (FEWEST_EVENTS / rows) <= losses.sum())
 
 
 def quantile_models(rows: WeightedOutcomes) -> Iterator[Quantiles]:

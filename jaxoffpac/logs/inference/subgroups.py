@@ -10,6 +10,7 @@ from scipy import sparse
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEWEST_EVENTS
 from jaxoffpac.logs.inference.action_summaries import NEARLY_ALL, ActionSummary, action_summary
 from jaxoffpac.logs.inference.changes import Change, largest_changes
 from jaxoffpac.logs.inference.intervals import Estimate, Interval
@@ -18,10 +19,8 @@ from jaxoffpac.logs.inference.scores import has_returns
 from jaxoffpac.logs.nuisance.critics import Critics, effective_size
 from jaxoffpac.logs.policies.wording import INDENT, stage_title
 
-# A group's gain needs so many rows' worth of evidence about what the policy does there.
-FEWEST_EFFECTIVE_ROWS = 10
-# Of how the policy varies, the share that its groups must explain to describe it, or to be it.
-ROUGH, EXACT = 0.3, 0.995
+# Of how the policy varies, the share that its groups must explain to describe it.
+ROUGH = 0.3
 
 
 class Group(NamedTuple):
@@ -118,7 +117,7 @@ def _in_words(actions_taken: ActionSummary, parts: list[Part], targets: np.ndarr
         f"Where {p.name}: {actions_taken.words(actions_taken.summaries(p.rows)[0])}"
         for p in largest
     ]
-    return "\n".join(["Roughly:"] * int(explained < EXACT) + lines)
+    return "\n".join(["Roughly:"] * int(explained < NEARLY_ALL) + lines)
 
 
 def _advantages(decisions: Decisions, critics: Critics) -> np.ndarray:
@@ -158,7 +157,7 @@ def _gains(
         mean = float(own @ advantages + (weights - own) @ critics.td_errors)
         influence = own * (advantages - mean) + (weights - own) * critics.residuals
         estimate = Estimate(mean, influence, weights - own, float(unseen @ unseen))
-        is_shown = effective_size(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EFFECTIVE_ROWS
+        is_shown = effective_size(np.maximum(weights, 0) * (own > 0)) >= FEWEST_EVENTS
         yield (
             estimate.interval(log.units, extremes) if is_shown else None,
             mean * float(totals[number]) if has_returns(log) else None,

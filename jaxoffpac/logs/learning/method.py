@@ -6,6 +6,7 @@ import math
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.decisions import FEW_STEPS, FOLDS, Decisions, step_numbers
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS
 from jaxoffpac.logs.learning.budget import Budget
 from jaxoffpac.logs.learning.budgeted import learn_within_budget
 from jaxoffpac.logs.learning.networks import learn_network
@@ -18,7 +19,7 @@ from jaxoffpac.logs.learning.tables import learn_table
 from jaxoffpac.logs.nuisance.selection import LearnerChoice
 
 # Up to so many discounted steps per episode, a few rounds of policy iteration reach far enough.
-SHORT_REACH, FEW_ACTIONS = 12, 8
+SHORT_REACH = 12
 MOST_SCORED_PAIRS = 50_000_000
 
 

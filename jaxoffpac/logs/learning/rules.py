@@ -18,7 +18,7 @@ from jaxoffpac.logs.policies.tree_policy import TreePolicy
 
 # What a question must earn, in standard errors of the scores' total.
 QUESTION_COST = 0.6
-FEW_ACTIONS = 5
+MOST_PAIRED_ACTIONS = 5
 
 
 def learn_rules(scorer: Scorer, full: Learned | None) -> Learned:
@@ -74,7 +74,9 @@ def _ranked(scores: Scores) -> tuple[np.ndarray, list[list[int]]]:
     overall = np.lexsort((-scores.overall(), is_forced)).tolist()
     overall = [action for action in overall if masks[:, action].any()]
     found = {}
-    for first in itertools.permutations(overall, 2 if 1 < len(overall) <= FEW_ACTIONS else 1):
+    for first in itertools.permutations(
+        overall, 2 if 1 < len(overall) <= MOST_PAIRED_ACTIONS else 1
+    ):
         ranking = np.array([*dict.fromkeys([*first, *overall])])
         found.setdefault(tuple(ranking[masks[:, ranking].argmax(1)]), ranking.tolist())
     return np.take_along_axis(scores.gains, np.array([*found]).T[places], 1), [*found.values()]

@@ -8,12 +8,11 @@ from scipy import sparse
 
 from jaxoffpac.logs.data.decisions import has_propensities
 from jaxoffpac.logs.data.log import Log
+from jaxoffpac.logs.data.thresholds import FEWEST_EVENTS
 from jaxoffpac.logs.learning.settings import Training
 from jaxoffpac.logs.nuisance.empirical_mdp import EmpiricalModel, TabularLog, normalised
 from jaxoffpac.problems.transitions import Transitions
 
-# How many rows' worth of the whole log's variance steadies a state's own.
-PRIOR_ROWS = 10
 # A softmax never reaches 0, but a policy file reads better when it does.
 SMALLEST_PROBABILITY = 1e-4
 
@@ -147,7 +146,8 @@ def _standard_errors(log: Log, residuals: np.ndarray, masses: np.ndarray) -> np.
     freedom = np.maximum(counts - 1, 0).sum(1)
     overall = squares.sum() / max(freedom.sum(), 1)
     totals = np.bincount(log.states.discrete(), squares, len(counts))
-    variances = (totals + PRIOR_ROWS * overall) / (freedom + PRIOR_ROWS)
+    # The whole log's variance steadies a state's own.
+    variances = (totals + FEWEST_EVENTS * overall) / (freedom + FEWEST_EVENTS)
     sums, squared = (np.bincount(log.pairs, each, counts.size) for each in (masses, masses**2))
     effective = (sums**2 / np.maximum(squared, 1e-300)).reshape(counts.shape)
     return np.sqrt(variances[:, None] / np.maximum(effective, 1))

@@ -12,6 +12,7 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.design import Design
 from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.nuisance.balancing import (
+    ONE_ROW,
     BalancedFunctions,
     FlowEquation,
     balance,
@@ -48,7 +49,7 @@ def _following_drift(decisions: Decisions, target: TargetPolicy, critics: Critic
         discounts=np.zeros(len(decisions)),
         measure=flow.measure * critics.ratios,
     )
-    found = balance(flow, BalancedFunctions(spline, spline), critics.td_errors, 1.0)
+    found = balance(flow, BalancedFunctions(spline, spline), critics.td_errors, ONE_ROW)
     return critics._replace(weights=critics.weights + found.weights)
 
 

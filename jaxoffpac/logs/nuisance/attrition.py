@@ -11,13 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxoffpac.logs.data.decisions import Decisions
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS, FEWEST_EVENTS
 from jaxoffpac.logs.nuisance.critics import Attrition
 from jaxoffpac.logs.nuisance.cross_fitting import Candidate, Sample, cross_fit
-from jaxoffpac.logs.nuisance.outcomes import MOST_INDICATORS
 from jaxoffpac.logs.nuisance.propensities import probabilities
-
-# With fewer losses than this, only the simplest models are tried.
-FEWEST_LOSSES = 10
 
 
 class AttritionModels(NamedTuple):
@@ -78,7 +75,7 @@ class AttritionModels(NamedTuple):
         """Each row's probability of not being lost."""
         decisions, actions = self.decisions, self.decisions.log.actions[rows]
         if actions.ndim == 1:
-            actions = actions[:, None] == np.argsort(-np.bincount(actions))[:MOST_INDICATORS]
+            actions = actions[:, None] == np.argsort(-np.bincount(actions))[:FEW_ACTIONS]
         inputs, kept = np.hstack([inputs, _standardised(actions)]), 1 * ~lost
         sample = Sample(inputs, kept, kept, 2, decisions.masses[rows])
         return probabilities(_tried(self.classifiers, lost), sample, decisions.folds[rows])[:, 1]
@@ -100,7 +97,8 @@ class AttritionModels(NamedTuple):
 
 
 def _tried(candidates: Sequence[Candidate], lost: np.ndarray) -> Sequence[Candidate]:
-    return candidates[: 1 if lost.sum() < FEWEST_LOSSES else None]
+    """Few losses get only the simplest model."""
+    return candidates[: 1 if lost.sum() < FEWEST_EVENTS else None]
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 
+# In rows: the ridge for functions that few rows may show.
+ONE_ROW = 1.0
 MOST_FACTORISED = 3_000
 # A product of sparse matrices with more than this share of their cells is quicker as a dense one.
 DENSE_SHARE = 0.1

@@ -8,11 +8,10 @@ from scipy import special
 from scipy.spatial import distance
 
 from jaxoffpac.logs.data.design import Design
+from jaxoffpac.logs.data.thresholds import FEW_COLUMNS, FEWEST_CELL_ROWS, MOST_AUXILIARY_ROWS
 
-MOST_SQUARED_INPUTS = 12
 MOST_MAPPED_INPUTS = 3
-ROWS_PER_BUMP, FEWEST_PATCHES, MOST_BUMPS = 20, 30, 200
-MOST_CANDIDATE_CENTRES = 20_000
+FEWEST_PATCHES, MOST_BUMPS = 30, 200
 # In distances from one centre to the nearest other.
 BUMP_WIDTH, PATCH_WIDTH = 1.5, 0.7
 
@@ -64,13 +63,13 @@ class Patches:
 
 def curved(inputs: Design, rows: float) -> Basis:
     """The richest basis that so many rows can afford."""
-    count = int(min(rows / ROWS_PER_BUMP, MOST_BUMPS))
+    count = int(min(rows / FEWEST_CELL_ROWS, MOST_BUMPS))
     few = 0 < inputs.described <= MOST_MAPPED_INPUTS and not inputs.clocks.size
     if few and count >= FEWEST_PATCHES:
         centres, spacing = _spread_out(inputs.table[:, : inputs.described], count)
         return Patches(centres, PATCH_WIDTH * spacing)
     numeric = np.flatnonzero(inputs.numeric)
-    numeric = numeric[: len(numeric) * (len(numeric) <= MOST_SQUARED_INPUTS)]
+    numeric = numeric[: len(numeric) * (len(numeric) <= FEW_COLUMNS)]
     centres, spacing = _spread_out(inputs.table, count)
     return Smooth(numeric[np.array(np.triu_indices(len(numeric)))], centres, BUMP_WIDTH * spacing)
 
@@ -82,7 +81,7 @@ def straight(inputs: Design, rows: float) -> Basis:
 def _spread_out(points: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     """Centres and their spacing. Each is as far as can be from those before it, since a policy
     may dwell where the log is thin."""
-    points = points[np.random.default_rng(0).permutation(len(points))[:MOST_CANDIDATE_CENTRES]]
+    points = points[np.random.default_rng(0).permutation(len(points))[:MOST_AUXILIARY_ROWS]]
     points, chosen, gaps = points.astype(float), [], np.full(len(points), np.inf)
     while len(chosen) < count and gaps.max() > 0:
         chosen.append(gaps.argmax())

@@ -10,9 +10,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from jaxoffpac.errors import InputError
+from jaxoffpac.logs.data.thresholds import MOST_FITTED_ROWS
 
-# More rows add little to a model that the scores correct anyway.
-MOST_FITTED_ROWS = 100_000
 # A richer model that is not ahead after so many folds is given up.
 TRIAL_FOLDS = 2
 # On fewer rows, threads mostly wait for each other: ten times as long, if a core is busy.

@@ -9,11 +9,12 @@ import numpy as np
 from jaxoffpac.logs.data.columns import Column, feature_columns
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.target import TargetPolicy
+from jaxoffpac.logs.data.thresholds import FEWEST_EFFECTIVE_ROWS
 from jaxoffpac.logs.nuisance.critics import Critics, Drift, effective_size
 from jaxoffpac.logs.nuisance.model_critics import standard_actions
 
-# The bands hold equal shares of the rows, but halve towards each end until they have so few.
-BANDS, OUTERMOST_ROWS = 20, 30
+# The bands hold equal shares of the rows, but halve towards each end while enough remain.
+BANDS = 20
 MOST_FEATURES = 48
 # A continuous action counts as the policy's in this share of the rows, the nearest.
 NEAREST_SHARE = 0.2
@@ -38,7 +39,7 @@ def strongest_drift(decisions: Decisions, target: TargetPolicy, critics: Critics
         for name, values, labels, *_ in feature_columns(decisions.log.schema, decisions.places)
         if labels is None and np.nansum(np.abs(values[decisions.next_places] - values[:size])) > 0
     ][:MOST_FEATURES]
-    if not columns or np.count_nonzero(measure) < 2 * OUTERMOST_ROWS:
+    if not columns or np.count_nonzero(measure) < 2 * FEWEST_EFFECTIVE_ROWS:
         return None
     if len(columns) > 1:  # Several may move together, each too little to stand out.
         standard = [(each.values - each.values.mean()) / each.values.std() for each in columns]
@@ -51,7 +52,7 @@ def strongest_drift(decisions: Decisions, target: TargetPolicy, critics: Critics
 def _drift(decisions: Decisions, column: Column, measure: np.ndarray) -> Drift:
     size = len(decisions)
     ordered = np.sort(column.values[:size][measure > 0])
-    tails = OUTERMOST_ROWS * 2 ** np.arange(int(np.log2(len(ordered))))
+    tails = FEWEST_EFFECTIVE_ROWS * 2 ** np.arange(int(np.log2(len(ordered))))
     tails = tails[tails < len(ordered) / BANDS]
     ranks = np.r_[tails, len(ordered) - tails, np.arange(1, BANDS) * len(ordered) // BANDS]
     edges = np.unique(ordered[ranks])
@@ -70,7 +71,7 @@ def _drift(decisions: Decisions, column: Column, measure: np.ndarray) -> Drift:
         visits = np.linalg.solve(np.eye(count) - (1 - LEAST_EXIT) * chain.T, reached)
     shares, ends = visits / visits.sum(), np.flatnonzero(rows)[[0, -1]]
     # A band that ties have filled is no tail.
-    is_tail = np.bincount(here, measure > 0, count)[ends] <= 2 * OUTERMOST_ROWS
+    is_tail = np.bincount(here, measure > 0, count)[ends] <= 2 * FEWEST_EFFECTIVE_ROWS
     # Nor can the policy drift on within a band that no step stays in, as at the horizon.
     is_tail &= chain[ends, ends] > 0
     vouched = np.maximum(MOST_RATIO * rows[ends] / rows.sum(), LEAST_VOUCHED)

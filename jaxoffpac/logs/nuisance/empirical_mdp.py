@@ -9,6 +9,7 @@ from scipy.sparse import csgraph, linalg
 
 from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.columns import crossed
+from jaxoffpac.logs.data.thresholds import FEWEST_EXPECTED
 from jaxoffpac.logs.nuisance.critics import Attrition
 
 TOLERANCE = 1e-12
@@ -16,8 +17,8 @@ RESTART = 100
 CRITIC_STEPS = 5_000
 # An action this unlikely is no way out of a loop: the visits would explode before it was taken.
 NEGLIGIBLE_CHOICE = 5e-4
-# Leaving may depend on these bands of the reward, in a pair where each has so many who stay.
-REWARD_QUANTILES, FEWEST_STAYERS = (0.2, 0.4, 0.6, 0.8), 5
+# Leaving may depend on these bands of the reward, in a pair where each has a few who stay.
+REWARD_QUANTILES = (0.2, 0.4, 0.6, 0.8)
 
 
 class TabularLog(NamedTuple):
@@ -73,7 +74,7 @@ class TabularLog(NamedTuple):
             edges = np.quantile(imputed, REWARD_QUANTILES)
             bands = np.digitize(imputed, edges, right=True)
             finer = crossed(cells, bands)
-            is_thin = np.bincount(finer, ~self.censored)[finer] < FEWEST_STAYERS
+            is_thin = np.bincount(finer, ~self.censored)[finer] < FEWEST_EXPECTED
             cells = crossed(cells, bands * (np.bincount(cells, is_thin) == 0)[cells])
             stays = means(~self.censored, cells)
             staying = np.where(stays > 0, ~self.censored / np.where(stays > 0, stays, 1), 1)

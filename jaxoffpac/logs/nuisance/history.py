@@ -6,12 +6,13 @@ import numpy as np
 
 from jaxoffpac.logs.data.columns import Column, named_columns
 from jaxoffpac.logs.data.decisions import Decisions, step_numbers
+from jaxoffpac.logs.data.thresholds import FEW_COLUMNS
 from jaxoffpac.logs.nuisance.critics import Critics
 from jaxoffpac.logs.nuisance.cross_fitting import Sample, cross_fit
 from jaxoffpac.logs.nuisance.outcomes import Linear
 from jaxoffpac.logs.predict import UNSEEN
 
-MOST_ACTIONS, MOST_COLUMNS = 4, 12
+MOST_ACTIONS = 4
 # A mean of few residuals is shrunk towards 0, as if it had so many more.
 PRIOR_STEPS = 2
 # Per step, for effects that fade.
@@ -65,7 +66,7 @@ def summaries(decisions: Decisions, critics: Critics) -> list[Column]:
     found = [
         Column(name, known * each.astype(np.float32)[before]) for name, each in after_each_row()
     ]
-    for name, values, labels, *_ in named_columns(log.schema, decisions.places)[:MOST_COLUMNS]:
+    for name, values, labels, *_ in named_columns(log.schema, decisions.places)[:FEW_COLUMNS]:
         if labels is None:  # Its last value is much like its present one, but its change is not.
             last = known * np.nan_to_num(values - values[before])
             changes = last.any()
@@ -90,7 +91,7 @@ def _actions(decisions: Decisions) -> Iterator[tuple[str, np.ndarray]]:
         columns = [
             (f"'{name}'", each) for name, each in zip(labels.columns, actions.T, strict=True)
         ]
-    return ((name, values - values.mean()) for name, values in columns[:MOST_COLUMNS])
+    return ((name, values - values.mean()) for name, values in columns[:FEW_COLUMNS])
 
 
 def _reward_residuals(decisions: Decisions, critics: Critics) -> np.ndarray:

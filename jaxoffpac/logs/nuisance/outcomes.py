@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS, FEWEST_CELL_ROWS
 from jaxoffpac.logs.nuisance.cross_fitting import Predictor, Sample, blaming, chunks
 from jaxoffpac.logs.nuisance.evidence import EVIDENCE_STEPS, next_precisions
 
@@ -17,12 +18,10 @@ MOST_COEFFICIENTS = 1_500
 FEW_INPUTS = 100
 MOST_ROUNDS = 200
 FEWEST_BOOSTED_ROWS = 100
-MOST_INDICATORS = 8
-FEWEST_LEAF_ROWS = 20
 BOOSTING = {
     "learning_rate": 0.15,
     "max_leaf_nodes": 10,
-    "min_samples_leaf": FEWEST_LEAF_ROWS,
+    "min_samples_leaf": FEWEST_CELL_ROWS,
     "l2_regularization": 1.0,
     "max_bins": 63,
     "early_stopping": True,
@@ -90,7 +89,7 @@ class Trees:
         if len(base) < FEWEST_BOOSTED_ROWS or spread == 0:
             return linear
 
-        few, used = sample.num_actions <= MOST_INDICATORS, splittable(sample.inputs)
+        few, used = sample.num_actions <= FEW_ACTIONS, splittable(sample.inputs)
 
         def design(inputs: np.ndarray, actions: np.ndarray, base: np.ndarray) -> np.ndarray:
             taken = _one_hot(actions, sample) if few else actions
@@ -160,7 +159,7 @@ def splittable(inputs: np.ndarray) -> np.ndarray:
         return np.arange(inputs.shape[1])
     above = np.sum(inputs > inputs.mean(0) + inputs.std(0) / 2, 0)
     below = np.sum(inputs < inputs.mean(0) - inputs.std(0) / 2, 0)
-    return np.flatnonzero(np.maximum(above, below) >= FEWEST_LEAF_ROWS)
+    return np.flatnonzero(np.maximum(above, below) >= FEWEST_CELL_ROWS)
 
 
 def _most_evident(

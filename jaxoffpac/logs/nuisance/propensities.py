@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxoffpac.logs.data.thresholds import FEW_ACTIONS
 from jaxoffpac.logs.nuisance.cross_fitting import (
     Candidate,
     Predictor,
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 # An input counts if chance would tie it to the actions this rarely.
 SCREENING_LEVEL = 0.02
 MOST_LOGISTIC_CELLS = 500_000
-# Boosting grows one tree for each action at every round.
-MOST_BOOSTED_ACTIONS = 8
 # No action's chance is taken to be less than this share of its overall frequency.
 FLOOR = 0.005
 MIXINGS = 0, 0.02, 0.05, 0.1, 0.2
@@ -90,7 +89,7 @@ class BoostedClassifier:
         counts = np.bincount(sample.actions)
         # Early stopping needs each action on both sides of its own split.
         usable = counts[sample.actions] > 1
-        if usable.sum() < FEWEST_BOOSTED_ROWS or np.count_nonzero(counts) > MOST_BOOSTED_ACTIONS:
+        if usable.sum() < FEWEST_BOOSTED_ROWS or np.count_nonzero(counts) > FEW_ACTIONS:
             return linear
 
         used = splittable(sample.inputs)

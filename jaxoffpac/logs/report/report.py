@@ -3,13 +3,15 @@
 import dataclasses
 from typing import Any, Self
 
+from scipy import special
+
 from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.diagnostics.findings import IN_SAMPLE, Findings
 from jaxoffpac.logs.inference.behaviour import Behaviour
 from jaxoffpac.logs.inference.changes import Change
 from jaxoffpac.logs.inference.conditions import listing
 from jaxoffpac.logs.inference.estimates import Estimates
-from jaxoffpac.logs.inference.intervals import NEGLIGIBLE, Interval
+from jaxoffpac.logs.inference.intervals import NEGLIGIBLE, TAIL, Interval
 from jaxoffpac.logs.inference.scores import extreme_errors
 from jaxoffpac.logs.inference.sensitivity import UNTESTED, Sensitivity, sensitivity_of
 from jaxoffpac.logs.inference.subgroups import Group, explain
@@ -20,8 +22,10 @@ from jaxoffpac.logs.report.blocks import Section
 from jaxoffpac.logs.report.reading import minor_assumptions, premises
 from jaxoffpac.logs.report.result import Page, Result, Terminal
 
-# To be established in four logs of five, a gain must be so many of its interval's half widths.
-POWERED_WIDTHS, MOST_GROWTH = 1.43, 100
+POWER = 0.8
+# To be established with that power, a gain must be so many of its interval's half widths: 1.43.
+POWERED_WIDTHS = 1 + special.ndtri(POWER) / special.ndtri(1 - TAIL)
+MOST_GROWTH = 100
 FRESH = (
     "go by the report that improve gave, or run this on rows that the training did not see: a "
     "later log, or a part that you keep back from improve."
