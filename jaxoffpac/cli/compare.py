@@ -40,7 +40,7 @@ def run(
         policy: Folders from `improve`, or tables of action and probability by any columns.
         always: Actions. Taking one of them everywhere is a policy.
         policy_column: Columns of the log, each with a policy's action for every row.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         learner: What fits the critics. By default, cross-validation chooses.
         out: The folder for the reports. Default: a new one under runs/.
         critic_steps: The most iterations that a critic may take.

@@ -32,7 +32,7 @@ def run(
         policy: A folder from `improve`, or a table of action and probability by any columns.
         always: In place of --policy, the one action to take everywhere.
         policy_column: In place of --policy, the log's column that holds each row's action.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         learner: What fits the critics. By default, cross-validation chooses.
         out: The folder for the reports. Default: a new one under runs/.
         critic_steps: The most iterations that a critic may take.

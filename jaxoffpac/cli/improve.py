@@ -32,7 +32,7 @@ def run(
 
     Args:
         log: A CSV, TSV, Parquet or HDF5 file, or a local Minari dataset.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         learner: What fits the cross-fitted critics. By default, cross-validation chooses.
         max_share: A budget for a one-step log, as in call=0.2: the largest share of the decisions
             that each of these actions may take.

@@ -18,6 +18,7 @@ from jaxoffpac.logs.inference.behaviour import Behaviour
 from jaxoffpac.logs.inference.differences import Compared, differences_of, leader_of
 from jaxoffpac.logs.inference.estimates import estimate, fit_nuisances
 from jaxoffpac.logs.inference.subgroups import explain
+from jaxoffpac.logs.nuisance.critics import Learner
 from jaxoffpac.logs.nuisance.empirical_mdp import CRITIC_STEPS
 from jaxoffpac.logs.nuisance.selection import LearnerChoice, choose_learner
 from jaxoffpac.logs.policies.functions import column_rule
@@ -44,7 +45,7 @@ def compare(
     Args:
         log: As for `evaluate`.
         policy: From names to policies, each of any kind that `evaluate` takes.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         always: Actions. Taking one of them everywhere is a further policy, named after it.
         policy_column: Columns of the log. Each holds the actions of a further policy.
         learner: What fits the critics, as for `evaluate`.
@@ -61,16 +62,17 @@ def compare(
     targets = {name: _read(name, reader, decisions) for name, reader in readers}
     in_sample = {str(name) for name, each in policies.items() if was_learned_from(each, log)}
 
-    reports, compared, joint_gains, leading, shared = {}, {}, {}, {}, None
+    def learner_for(target: TargetPolicy) -> Learner:
+        return choose_learner(learner, decisions, target, critic_steps)
+
+    common = functools.cache(lambda: learner_for(TargetPolicy.behaviour(decisions)))
+    reports, compared, joint_gains, behaviours, leading = {}, {}, {}, {}, {}
     for name, target in targets.items():
-        # Nuisance. Those that adjust for one policy's actions cannot serve another: a rival that
-        # reads an outcome would bias them all.
-        behaviour = shared
-        if behaviour is None or target.is_covariate:
-            chosen = choose_learner(learner, decisions, target, critic_steps)
-            behaviour = Behaviour(log, decisions, chosen)
-            shared = shared if target.is_covariate else behaviour
-        nuisances = fit_nuisances(target, behaviour)
+        # Nuisance. Models that adjust for one policy's actions serve no other: a rival that reads
+        # an outcome would bias them all.
+        chosen = learner_for(target) if target.is_covariate else common()
+        behaviour = behaviours.setdefault(type(chosen), Behaviour(log, decisions, chosen))
+        nuisances = fit_nuisances(target, behaviour, chosen)
         # Inference and diagnostics
         findings = diagnose(estimate(nuisances, behaviour), of_the_log, name in in_sample)
         reports[name] = Report.of(findings, summary, settings)

@@ -40,7 +40,7 @@ def evaluate(
             with a column of probabilities for each action; a fitted scikit-learn classifier; a
             policy or folder from `improve`; a file or data frame like `policy.csv`, over any of
             the log's columns; or (S, A) probabilities for states and actions numbered from 0.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         always: In place of `policy`, the one action to take everywhere.
         policy_column: In place of `policy`, the log's column that holds each row's action.
         learner: What fits the critics: "table", "linear", "trees", "network" or a scikit-learn

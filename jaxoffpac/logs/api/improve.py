@@ -37,7 +37,7 @@ def improve(
 
     Args:
         log: From `read_log`, or anything that it reads with the default column names.
-        gamma: The discount, from 0 to 1. A one-step log needs none.
+        gamma: The discount, from 0 to 1. One step, stages or a horizon need none.
         learner: What fits the cross-fitted critics: "table", "linear", "trees", "network" or a
             scikit-learn estimator. By default, cross-validation chooses.
         max_share: A budget for a one-step log: from actions to the largest share of the decisions

@@ -20,7 +20,11 @@ MANY_STARTS = 1_000
 
 @dataclasses.dataclass(frozen=True)
 class Decisions:
-    """N rows and P *places*: each row's own state, then other next states, then given starts."""
+    """A log's N rows, and the P *places* at which a policy is asked for its action.
+
+    The first N places are the rows' own states. Then come the next states that are no row's state,
+    as after a time limit, and then any start states that the user gave.
+    """
 
     log: Log
     gamma: float
@@ -120,17 +124,17 @@ class Decisions:
 
     @property
     def is_short(self) -> bool:
-        """Whether episodes have so few steps that their weights can multiply."""
+        """Whether episodes have so few steps that their importance weights can be multiplied."""
         most = FEW_STEPS if self.propensities is None else FEW_STEPS_WITH_PROPENSITIES
         return self.horizon is not None and self.horizon <= most and len(self.steps) == len(self)
 
     @property
     def is_marginalised(self) -> bool:
-        """Whether models need the flow equation for their weights."""
+        """Whether models take their weights from the Bellman flow equation, not from products."""
         return not (self.is_short and self.num_actions)
 
     def as_logged(self) -> Self:
-        """With a single action, "do as the log did", whose value is the logging policy's."""
+        """With a single action, "do as the log did", whose value is the behaviour policy's."""
         actions = np.zeros(len(self), np.int32)
         return dataclasses.replace(self, actions=actions, num_actions=1, propensities=None)
 
@@ -168,11 +172,11 @@ def find_horizon(log: Log) -> int | None:
     longest, ended = int(lengths.max()), log.terminated[last]
     if not ended[lengths == longest].all():
         return None
-    # The chance of terminating at a step shortly before, were one more such ending to be seen.
+    # The hazard of terminating at the steps shortly before, with one more ending as its prior.
     since = longest - max(longest // 4, 1)
     endings = np.sum(ended & (lengths >= since) & (lengths < longest))
-    chances = np.clip(lengths - since + 1, 0, longest - since).sum()
-    hazard = (endings + 1) / (chances + 1)
+    at_risk = np.clip(lengths - since + 1, 0, longest - since).sum()
+    hazard = (endings + 1) / (at_risk + 1)
     together = np.sum(lengths == longest)
     return longest if together >= FEWEST_EXPECTED and hazard**together < STRICT_LEVEL else None
 

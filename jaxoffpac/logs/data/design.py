@@ -1,4 +1,8 @@
-"""What the critics see at each place: every named column, the step, any history and the choice."""
+"""The design matrix of the nuisance models: the encoded columns, the step and any history.
+
+Numbers are standardised and winsorised, and indicators are centred. A target policy that may read
+unnamed columns adds its own probabilities.
+"""
 
 from typing import NamedTuple
 

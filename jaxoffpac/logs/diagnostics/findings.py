@@ -19,9 +19,9 @@ from jaxoffpac.logs.diagnostics.critic_checks import (
 )
 from jaxoffpac.logs.diagnostics.leakage import check_memorisation
 from jaxoffpac.logs.diagnostics.overlap import counted_coverage
-from jaxoffpac.logs.inference.conditions import listing
 from jaxoffpac.logs.inference.estimates import Estimates
 from jaxoffpac.logs.nuisance.critics import Coverage
+from jaxoffpac.logs.policies.wording import listing
 
 MAX_OMITTED_SHARE = 0.05
 COPIED = (

@@ -33,10 +33,14 @@ MEMORISED = (
 def check_memorisation(
     decisions: Decisions, target: TargetPolicy, critics: Critics
 ) -> Iterator[str]:
-    """Whether what no model can learn of the policy goes with what none can learn of the outcome.
+    """A test of conditional independence between the policy's action and the outcome.
 
-    For a policy that is a function of the named columns, the mean of that product is 0 if either
-    model is right. The richer models are fitted only if the linear ones find something.
+    It is the generalised covariance measure (Shah and Peters, 2020): the mean of
+
+        ([policy's action = a] - P(policy's action = a | s)) (y - Q(s, a)).
+
+    For a policy that is a function of the named columns, that is 0 if either model is right. The
+    richer models are fitted only if the linear ones find something.
     """
     if target.probe is None or not target.is_covariate or decisions.num_actions < 2:
         return

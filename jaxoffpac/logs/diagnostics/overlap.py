@@ -1,6 +1,7 @@
-"""A search of the rows for regions that the policy visits, and where the log never acts like it.
+"""Positivity: regions that the target policy visits, and where the log never acts like it.
 
-A smooth model of the logging policy gives such a region the chances of its surroundings.
+A smooth model of the propensities gives such a region those of its surroundings. So a
+classification tree searches the rows themselves, and a leaf's count is tested as a Poisson one.
 """
 
 import itertools
@@ -26,8 +27,8 @@ from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.model_critics import RARE_SHARE
 
 LEAVES, MOST_LABELS = 12, 30
-# A model that has learned of the gap itself must not excuse it: at least this share of an
-# action's overall frequency is expected anywhere.
+# At least this share of an action's overall frequency is expected anywhere. Otherwise a propensity
+# model that has fitted the empty region would make its emptiness unsurprising.
 THIN = 0.25
 # Weights are negative where they extrapolate. Up to this share of their sum, that may be noise.
 MOST_NEGATIVE = 0.2

@@ -45,13 +45,13 @@ def was_learned_from(policy: object, log: Log) -> bool:
     try:
         repeats, size, *sketches = json.loads(zlib.decompress(base64.b64decode(packed)))
         people, lone = np.array(sketches, float).reshape(2, BUCKETS)
-        chance, growth = float(repeats) * log.num_episodes, log.num_episodes / size
+        expected, growth = float(repeats) * log.num_episodes, log.num_episodes / size
     except (ValueError, TypeError, ZeroDivisionError, zlib.error) as error:
         raise InputError("The policy's manifest is damaged: learned_from is unreadable.") from error
     (own_people, _), (episodes, _) = _distinct(log)
     shared, returning = lone @ _sketch(episodes), people @ _sketch(own_people)
-    variance = (lone @ lone) * len(episodes) / BUCKETS + chance * (1 + 2 * growth)
-    return bool(shared > max(chance + ERRORS * variance**0.5, SAME_OUTCOMES * returning))
+    variance = (lone @ lone) * len(episodes) / BUCKETS + expected * (1 + 2 * growth)
+    return bool(shared > max(expected + ERRORS * variance**0.5, SAME_OUTCOMES * returning))
 
 
 def _provenance_of(policy: object) -> str:
@@ -103,6 +103,9 @@ def splitmix(bits: np.ndarray) -> np.ndarray:
 
 
 def _sketch(hashes: np.ndarray) -> np.ndarray:
-    """A count sketch: the product of two estimates how many hashes they share, and lists none."""
+    """A count sketch (Charikar, Chen and Farach-Colton, 2002), which lists none of the hashes.
+
+    The inner product of two sketches estimates how many hashes they share.
+    """
     buckets, signs = (hashes % BUCKETS).astype(int), np.where(hashes >> 63, 1, -1)
     return np.bincount(buckets, signs, BUCKETS).astype(int)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.data.thresholds import FEW_ACTIONS
-from jaxoffpac.logs.inference.conditions import listing
+from jaxoffpac.logs.policies.wording import listing
 
 MOST_NAMED = 3
 NEARLY_ALL, WORTH_NAMING = 0.995, 0.05

@@ -61,7 +61,7 @@ def _is_whole(decisions: Decisions) -> bool:
 def _logged_value(
     decisions: Decisions, learner: Learner, critics: Callable[[], Critics]
 ) -> Estimate:
-    """The mean logged return, completed by the logging policy's `critics` where it must be.
+    """The mean logged return, completed by the behaviour policy's `critics` where it must be.
 
     Without returns to average, it is that policy's estimated value.
     """

@@ -75,7 +75,7 @@ def _states(log: Log) -> tuple[list[str], np.ndarray]:
 
 
 def _actions(log: Log, target: TargetPolicy) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
-    """The actions' names, each row's logged one, and the policy's table of chances."""
+    """The actions' names, each row's logged one, and the policy's table of probabilities."""
     if texts := log.schema.actions.texts:
         table = np.column_stack([target.table, target.behaviour_share])
         yield [*(text for (text,) in texts), UNLOGGED], log.actions, table

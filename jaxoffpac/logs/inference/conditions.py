@@ -1,13 +1,13 @@
 """Conditions on a log's named columns, and how they read."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from jaxoffpac.logs.data.columns import Column
 from jaxoffpac.logs.data.dates import readable
+from jaxoffpac.logs.policies.wording import listing
 from jaxoffpac.spreadsheets import NUMBER
 
 MOST_LISTED = 6
@@ -82,10 +82,6 @@ class Among(NamedTuple):
 
     def within(self, earlier: Self) -> Self:
         return self._replace(codes=np.intersect1d(self.codes, earlier.codes))
-
-
-def listing(words: Sequence[str], conjunction: str = "and") -> str:
-    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def roundest(low: float, high: float) -> float:

@@ -1,4 +1,4 @@
-"""The directions in which the nuisances may be wrong: functions of the past, time or a column."""
+"""The directions of possible misspecification: functions of the past, time or a column."""
 
 import itertools
 from collections.abc import Iterator
@@ -65,19 +65,19 @@ def of_the_past(nuisances: Nuisances) -> Iterator[Direction]:
 def of_lasting_confounders(nuisances: Nuisances) -> Iterator[Direction]:
     """Earlier actions that predict both the logged action and its outcome.
 
-    That is the mark of a lasting cause of both, for which the history is only a noisy proxy. So it
-    is judged on the critics that did not see the history, however well the later ones fit.
+    That is the mark of a lasting unobserved confounder, of which the history is only a proxy.
+    So it is judged on the critics that did not see the history, however well the later ones fit.
     """
     decisions, before = nuisances.decisions, nuisances.markov
     if before and decisions.num_actions and decisions.propensities is None:
         flow = _at_each_decision(before)
         for column in filter(is_of_actions, decisions.history):
             found = _direction(column.name, Spline.of(column), flow, decisions)
-            if _sways_actions(found, before):
+            if _predicts_actions(found, before):
                 yield found._replace(errors=before.errors)
 
 
-def _sways_actions(direction: Direction, nuisances: Nuisances) -> bool:
+def _predicts_actions(direction: Direction, nuisances: Nuisances) -> bool:
     """Whether the logged actions depend on it, beyond what their model sees."""
     log, ratios = nuisances.decisions.log, nuisances.critics.ratios
     rows = np.arange(0, len(log), len(log) // MOST_FITTED_ROWS + 1)
@@ -110,7 +110,7 @@ def of_time(nuisances: Nuisances) -> Iterator[Direction]:
             spread = np.arange(len(decisions.steps)) * 7919 % len(log)
             dates = order[np.where(decisions.owners >= 0, decisions.owners, spread)]
             found = _direction(name, Spline.of(Column(name, 1.0 * dates)), flow, decisions)
-            if _sways_actions(found, nuisances):
+            if _predicts_actions(found, nuisances):
                 yield found
 
 

@@ -49,10 +49,8 @@ class Estimates:
 
     def joint_gain_interval(self, policies: int) -> Interval:
         """With Bonferroni's correction for so many policies."""
-        units, lead = (
-            self.decisions.log.units,
-            self.value_interval.estimate - self.behaviour.value.mean,
-        )
+        units = self.decisions.log.units
+        lead = self.value_interval.estimate - self.behaviour.value.mean
         return widest(lead, [x.interval(units, self.extremes, TAIL / policies) for x in self.gains])
 
     def widened(self, biases: np.ndarray) -> Self:

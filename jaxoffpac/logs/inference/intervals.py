@@ -1,4 +1,4 @@
-"""Estimates with each row's influence, and intervals that allow for an outcome not yet seen."""
+"""Estimates with their influence functions, and intervals that allow for a rare outcome."""
 
 import math
 from collections.abc import Sequence
@@ -65,15 +65,20 @@ class Estimate(NamedTuple):
     def interval(
         self, units: np.ndarray, extremes: tuple[float, float], tail: float = TAIL
     ) -> Interval:
-        """Over independent `units`, (N,), given the worst and the best surprise that a row can be.
+        """A Bayesian bootstrap (Rubin, 1981) over independent `units`, with a pseudo-observation.
 
-        Each end imagines one more row, of typical weight, with the surprise that pulls that way.
-        It is a quantile of the mean under flat Dirichlet weights, and never nearer than Student's.
-        Where a 0/1 outcome never occurred, it is Clopper and Pearson's.
+        Each end adds one row of typical weight, whose error is the one of `extremes` that pulls
+        that way (Gaffke, 2005). With b its pull, m its prior mass and v the clustered variance,
+        the upper end is
+
+            mean + m b + sqrt(v + m b^2) q,
+
+        where q is the quantile of a gamma distribution with the bootstrap's skew, stretched like
+        Student's. Where a 0/1 outcome never occurred, that is Clopper and Pearson's bound.
         """
         sizes = np.bincount(units, np.abs(self.weights))
         shares = sizes / sizes.sum() if sizes.any() else np.full(len(sizes), 1 / len(sizes))
-        # A unit that carries much of the weight has pulled the estimate towards itself.
+        # A unit with much of the weight has leverage, which shrinks its own residual.
         influences = np.bincount(units, self.influence) / np.sqrt(1 - np.minimum(shares, 0.5))
         freedom = max(1 / np.sum(shares**2) - 1, 1)
         pulls = np.outer(_typical_weights(self.weights), extremes)
@@ -82,7 +87,7 @@ class Estimate(NamedTuple):
             variance = np.sum(influences**2) + self.extra_variance
             if variance + pseudo**2 == 0:
                 return 0.0
-            # The more such surprises the rows have shown, the less of one need be imagined.
+            # The prior mass falls as the rows themselves show errors of that size.
             mass = max(pseudo**2 / (pseudo**2 + variance / 2), LEAST_PRIOR_MASS)
             spread = np.sqrt(variance + mass * pseudo**2)
             skew = 2 * (np.sum((influences / spread) ** 3) + mass * (pseudo / spread) ** 3)

@@ -1,4 +1,8 @@
-"""How strongly the named columns swayed the logged actions: a yardstick for a hidden cause."""
+"""A benchmark for the sensitivity analysis: the strongest confounder among the named columns.
+
+A column's strength is the factor by which leaving it out of a logistic model changes an action's
+odds, at the 95th percentile of the rows.
+"""
 
 import warnings
 from typing import NamedTuple

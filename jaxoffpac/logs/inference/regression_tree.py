@@ -1,4 +1,7 @@
-"""A few groups of rows that differ most, found as the leaves of a small tree."""
+"""Subgroups as the leaves of a small regression tree, grown best first (Breiman et al., 1984).
+
+A cut is worth its fall in the squared error, less 2 log(cuts tried) variances.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Whether some residuals differ from one group of rows to another."""
+"""Score tests of whether residuals depend on a grouping or on a number."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,13 +14,16 @@ MOST_ACTIONS = 3
 
 class ScoreTest(NamedTuple):
     p_value: float
-    """Of so large a difference, were there none."""
     share: float
     """Of the residuals' variance that the groups explain, beyond what chance would."""
 
 
 def group_test(residuals: np.ndarray, groups: np.ndarray) -> ScoreTest:
-    """A chi-squared test that unequal variances and rare outcomes can only make more cautious."""
+    """A chi-squared test of sum_k (sum of group k's residuals)^2 / variance_k.
+
+    Each variance is the larger of the group's own and the pooled one. So unequal variances and rare
+    outcomes can only make the test conservative.
+    """
     residuals = residuals - residuals.mean()
     sizes, sums, squares = (np.bincount(groups, each) for each in (None, residuals, residuals**2))
     kept, total = sizes >= FEWEST_EXPECTED, squares.sum()
@@ -34,7 +37,7 @@ def group_test(residuals: np.ndarray, groups: np.ndarray) -> ScoreTest:
 
 
 def trend_test(residuals: np.ndarray, values: np.ndarray) -> ScoreTest:
-    """A score test of a linear term, as cautious as `group_test`."""
+    """A score test of a linear term, as conservative as `group_test`."""
     residuals, values = residuals - residuals.mean(), values - values.mean(dtype=float)
     terms, total = residuals * values, (residuals @ residuals) * (values @ values)
     if total == 0:
@@ -44,7 +47,7 @@ def trend_test(residuals: np.ndarray, values: np.ndarray) -> ScoreTest:
 
 
 def clustered_group_test(residuals: np.ndarray, groups: np.ndarray, units: np.ndarray) -> ScoreTest:
-    """`group_test`, where a unit's rows in one group are a single piece of evidence."""
+    """`group_test`, with a unit's rows in one group as a single observation."""
     cells = crossed(units, groups)
     cell_groups = np.zeros(cells.max() + 1, int)
     cell_groups[cells] = groups
@@ -53,7 +56,7 @@ def clustered_group_test(residuals: np.ndarray, groups: np.ndarray, units: np.nd
 
 
 def bonferroni(found: Iterable[ScoreTest]) -> ScoreTest:
-    """The clearest of several tests, with its chance raised for their number."""
+    """The most significant of several tests, with Bonferroni's correction of its p-value."""
     found = list(found) or [ScoreTest(1.0, 0.0)]
     best = min(found, key=lambda each: (each.p_value, -each.share))
     return best._replace(p_value=min(best.p_value * len(found), 1.0))

@@ -1,4 +1,10 @@
-"""The doubly robust value, from any learner's critics: J = E[Qbar(s0)] + sum of weight * delta."""
+"""The doubly robust estimate of a policy's value, with its influence function:
+
+    J = E[Qbar(s0)] + sum_i w_i (r_i + g_i Qbar(s'_i) - Q(s_i, a_i)).
+
+In one step it is AIPW (Robins, Rotnitzky and Zhao, 1994). With products of importance weights as w
+it is that of Jiang and Li (2016), and with the visitation ratio that of Kallus and Uehara (2020).
+"""
 
 import numpy as np
 
@@ -33,7 +39,7 @@ def has_returns(log: Log) -> bool:
 
 
 def extreme_errors(whole: Log, log: Log, errors: np.ndarray) -> tuple[float, float]:
-    """The worst and the best surprise of one row of `log`, by all that the `whole` log shows."""
+    """The worst and the best error that a row of `log` could have, by all of the `whole` log."""
     least, most = whole.rewards.min(), whole.rewards.max()
     below = min(errors.min(), 0) + least - log.rewards.min()
     above = max(errors.max(), 0) + most - log.rewards.max()

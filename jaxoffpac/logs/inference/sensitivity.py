@@ -1,4 +1,4 @@
-"""How strong an unrecorded cause would have to be to overturn a gain, in numbers and in words."""
+"""How strong an unobserved confounder would have to be to overturn a gain. See `sharp_bounds`."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Sensitivity(NamedTuple):
     in_words: str
     strongest_column: str | None = None
     strongest_odds: float | None = None
-    """The same factor for the named column that swayed the logged actions most."""
+    """The same factor for the named column that influenced the logged actions most."""
     recorded_propensities: bool = False
 
     @property
@@ -109,10 +109,9 @@ def _factor(odds: float) -> str:
 
 def _weighted_outcomes(decisions: Decisions, critics: Critics) -> WeightedOutcomes:
     size, known = len(decisions), critics.actions
-    actions, propensities = (
-        np.zeros(size, int),
-        np.zeros(size),
-    )  # No continuous action has a chance.
+    # No continuous action has a propensity.
+    actions = np.zeros(size, int)
+    propensities = np.zeros(size)
     if decisions.num_actions:
         actions, propensities = decisions.actions, decisions.propensities
         propensities = (

@@ -1,7 +1,7 @@
-"""How far a hidden cause could have raised a one-step estimate: Dorn and Guo's (2023) sharp bound.
+"""Dorn and Guo's (2023) sharp bound on a one-step value under unobserved confounding.
 
-In Tan's (2006) model, the cause multiplies or divides an action's odds by at most L. With e the
-logged action's probability, the policy's value can then be too high by
+In Tan's (2006) marginal sensitivity model, a confounder multiplies or divides an action's odds by
+at most L. With e the logged action's propensity, the policy's value can then be too high by
 
     (1 - 1/L) E[pi (1 - e) / e ((Y - q)+ + L (q - Y)+)].
 

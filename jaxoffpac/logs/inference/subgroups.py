@@ -1,4 +1,9 @@
-"""Who gets what under a policy, and where its gain comes from."""
+"""Subgroups: who gets what under a policy, and each group's average effect.
+
+By the performance difference lemma (Kakade and Langford, 2002), the gain is the discounted sum of
+Qbar(s) - Q(s, a) over the log's own decisions. A group's gain is that term's mean over its rows,
+with a doubly robust correction.
+"""
 
 import textwrap
 from collections.abc import Iterator
@@ -73,10 +78,8 @@ def _of_stage(
 ) -> tuple[str, list[Group], list[Part]]:
     """The words, the groups and their rows of the `whole` log. One without stages is one stage."""
     log, rows = whole.at_stage(number), whole.rows_by_stage()[number]
-    actions_taken, search = (
-        action_summary(log, TargetPolicy(target.table, target.index[rows])),
-        Search.of(log),
-    )
+    actions_taken = action_summary(log, TargetPolicy(target.table, target.index[rows]))
+    search = Search.of(log)
     targets, sentence = actions_taken.targets(search.sample), actions_taken.in_one_sentence()
     parts = search.by_action(targets * (sentence is None))
     words = sentence or _in_words(actions_taken, parts, targets)
@@ -141,7 +144,7 @@ def _gains(
     numbers: np.ndarray,
     extremes: tuple[float, float],
 ) -> Iterator[tuple[Interval | None, float | None]]:
-    """The gain is the discounted sum of Qbar(s) - Q(s, a) over the log's own decisions."""
+    """Each group's gain per decision, and its part of the whole. `numbers` are the rows' groups."""
     log, counted = decisions.log, decision_weights(decisions)
     totals, advantages = np.bincount(numbers, counted), _advantages(decisions, critics)
     shares = counted / np.where(totals > 0, totals, 1)[numbers]

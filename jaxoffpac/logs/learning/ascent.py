@@ -26,20 +26,20 @@ class Scored(NamedTuple):
     """Training rows, padded so that similar logs share one compilation."""
 
     inputs: np.ndarray
-    gains: np.ndarray
+    by_action: np.ndarray
     """(N, A): Gamma, in units of the weight on the policy's entropy."""
     allowed: np.ndarray
-    shares: np.ndarray
+    weights: np.ndarray
     """(N,): each row's weight, of mean 1."""
     folds: np.ndarray
     size: int
     """The rows before the padding."""
 
 
-def objective(logits: Array, gains: ArrayLike, allowed: ArrayLike = True) -> Array:
-    """Each row's worth. The entropy makes the best logits the gains' conditional means."""
+def objective(logits: Array, by_action: ArrayLike, allowed: ArrayLike = True) -> Array:
+    """Each row's objective. The entropy makes the best logits the scores' conditional means."""
     log_probs = jax.nn.log_softmax(jnp.where(allowed, logits, BARRED))
-    return jnp.sum(jnp.exp(log_probs) * (gains - log_probs), -1)
+    return jnp.sum(jnp.exp(log_probs) * (by_action - log_probs), -1)
 
 
 @jax.jit
@@ -57,12 +57,12 @@ def ascend(
 
     def loss(params: dict, batch: Array, left_out: Array, penalty: Array) -> Array:
         logits = apply_rows(policy.model, params, rows.inputs[batch])
-        shares = rows.shares[batch] * (rows.folds[batch] != left_out)
+        weights = rows.weights[batch] * (rows.folds[batch] != left_out)
         first, *later = (layer["kernel"] for layer in (*hidden_layers(params), params))
         # A lasso on each input's whole row of weights drops the useless ones.
         size = jnp.sqrt(jnp.sum(first**2, 1) + 1e-8).sum() + sum(jnp.sum(w**2) for w in later) / 2
         return penalty * size - jnp.mean(
-            shares * objective(logits, rows.gains[batch], rows.allowed[batch])
+            weights * objective(logits, rows.by_action[batch], rows.allowed[batch])
         )
 
     def run(left_out: Array, penalty: Array) -> optax.Params:

@@ -1,7 +1,7 @@
-"""Caps on actions' shares, kept by a price on each capped action.
+"""Caps on actions' shares, kept by a Lagrange multiplier, or *price*, on each capped action.
 
-At the least prices that keep the caps, each capped action goes to the rows where its lead is
-largest. Rows that are alike share what is left by chance.
+The policy is softmax(logits - prices), at the least prices that keep the caps. So each capped
+action goes to the rows where its advantage is largest, and rows that are alike share the rest.
 """
 
 import dataclasses
@@ -109,10 +109,10 @@ class Budget:
 
 def _one_price(offers: np.ndarray, weights: np.ndarray, aims: np.ndarray, most: float) -> float:
     """`offers` are the capped action's logits, and those of all the others together."""
-    leads = offers[0] - offers[1]
+    advantages = offers[0] - offers[1]
 
     def excess(price: float) -> float:
-        return special.expit(leads - price) @ weights - aims[0]
+        return special.expit(advantages - price) @ weights - aims[0]
 
     if excess(0) <= 0 or excess(most) > 0:
         return most * (excess(0) > 0)
@@ -124,19 +124,25 @@ def _several_prices(
 ) -> np.ndarray:
     """They minimise the dual, which is convex. Its corners are smoothed first, then sharpened."""
 
-    def dual(prices: np.ndarray, heat: float) -> tuple[float, np.ndarray]:
-        net = offers / heat - np.append(prices, 0)[:, None]
+    def dual(prices: np.ndarray, temperature: float) -> tuple[float, np.ndarray]:
+        net = offers / temperature - np.append(prices, 0)[:, None]
         odds = np.exp(net - (best := net.max(0)))
         totals = odds.sum(0)
         value = (best + np.log(totals)) @ weights + prices @ aims
         return value, aims - odds[:-1] @ (weights / totals)
 
     prices = np.zeros(len(aims))
-    for heat in 10.0 ** np.arange(int(np.log10(most)), -1, -1):
-        bounds = [(0, most / heat)] * len(aims)
-        options = {"ftol": 0, "gtol": SLACK / 10 if heat == 1 else 1e-4}
+    for temperature in 10.0 ** np.arange(int(np.log10(most)), -1, -1):
+        bounds = [(0, most / temperature)] * len(aims)
+        options = {"ftol": 0, "gtol": SLACK / 10 if temperature == 1 else 1e-4}
         found = optimize.minimize(
-            dual, prices / heat, (heat,), "L-BFGS-B", jac=True, bounds=bounds, options=options
+            dual,
+            prices / temperature,
+            (temperature,),
+            "L-BFGS-B",
+            jac=True,
+            bounds=bounds,
+            options=options,
         )
-        prices = heat * found.x
+        prices = temperature * found.x
     return prices

@@ -100,7 +100,7 @@ def _table_logits(
     values = np.vstack(
         [overall + own * (state_values(log, scores, False, left_out) - overall), overall]
     )
-    spread = np.std(scores.gains - scores.gains.mean(1, keepdims=True)) or 1.0
+    spread = np.std(scores.by_action - scores.by_action.mean(1, keepdims=True)) or 1.0
     logits = SHARPENING * values / (SMOOTHING * spread)
     if log.allowed is not None:
         logits[:-1][~log.allowed] = -np.inf

@@ -1,4 +1,4 @@
-"""Policies of rising flexibility, each fitted to the same scores and judged on held-out folds."""
+"""Classes of policies of rising flexibility, fitted to the same scores and cross-validated."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -35,7 +35,7 @@ SETTINGS = "min_count", "caution", "kl_penalty", "estimator", "hidden", "steps",
 
 class PolicyFit(NamedTuple):
     kind: str
-    worth: np.ndarray
+    held_out: np.ndarray
     """(N,): each row's score under the policy that was fitted without its fold."""
     network: Network | None = None
     """Fitted to all the rows. A table is left to `learn_table`."""
@@ -44,11 +44,12 @@ class PolicyFit(NamedTuple):
 def simplest_best(
     fits: Sequence[PolicyFit], units: np.ndarray, strictness: float = 1.0
 ) -> PolicyFit:
-    """The first that the best is not clearly ahead of."""
-    best = max(fits, key=lambda fit: fit.worth.sum())
+    """The one-standard-error rule (Breiman et al., 1984): the first that is close to the best."""
+    best = max(fits, key=lambda fit: fit.held_out.sum())
 
     def is_close(fit: PolicyFit) -> bool:
-        lead, margin = best.worth - fit.worth, CONSTANT_MARGIN if fit.kind == "constant" else MARGIN
+        lead = best.held_out - fit.held_out
+        margin = CONSTANT_MARGIN if fit.kind == "constant" else MARGIN
         error = np.linalg.norm(np.bincount(units, lead - lead.mean()))
         return lead.sum() <= strictness * margin * error
 
@@ -83,11 +84,11 @@ def cross_validated(
     kind: str, log: Log, scores: Scores, without: Callable[[int], np.ndarray]
 ) -> PolicyFit:
     """Given the (S, A) probabilities that are learned `without` each fold."""
-    states, worth = log.states.discrete(), np.zeros(len(log))
+    states, held_out = log.states.discrete(), np.zeros(len(log))
     for fold in np.unique(scores.folds):
         held = scores.folds == fold
-        worth[held] = np.sum(without(fold)[states[held]] * scores.gains[held], 1)
-    return PolicyFit(kind, scores.shares * worth)
+        held_out[held] = np.sum(without(fold)[states[held]] * scores.by_action[held], 1)
+    return PolicyFit(kind, scores.weights * held_out)
 
 
 def learned_network(fit: PolicyFit, encoder: Encoder, log: Log, settings: Training) -> Learned:
@@ -115,33 +116,33 @@ def network_fits(
     """
     settings = settings.for_ascent(len(inputs))
     scaling, penalty = policy_scaling(inputs), settings.kl_penalty or 0.0
-    scores = scores._replace(gains=scores.gains + penalty * scores.log_behaviour)
-    gains, allowed = scores.leads(), scores.allowed
+    scores = scores._replace(by_action=scores.by_action + penalty * scores.log_behaviour)
+    by_action, allowed = scores.advantages(), scores.allowed
     means = np.array([scores.overall(fold) for fold in range(FOLDS + 1)])
-    # A budget needs the rows in order of an action's lead, which a saturated softmax cannot learn.
-    # So the ascent leaves out the actions' overall leads.
+    # A budget needs the rows in order of an action's advantage, which a saturated softmax cannot
+    # learn. So the ascent leaves out the actions' overall advantages.
     overall, is_choice = means * bool(budget), allowed & (allowed.sum(1, keepdims=True) > 1)
-    leads = np.where(is_choice, gains - overall[-1], 0)
-    spread = float(leads[is_choice].std()) if is_choice.any() else 0.0
+    advantages = np.where(is_choice, by_action - overall[-1], 0)
+    spread = float(advantages[is_choice].std()) if is_choice.any() else 0.0
     entropy = max(SMOOTHING * spread, penalty) or 1.0
     sharpening = min(entropy / (penalty or 1e-300), SHARPENING)
-    size, head = len(inputs), Categorical(gains.shape[1])
+    size, head = len(inputs), Categorical(by_action.shape[1])
 
     def fit(kind: str, policy: ObservedPolicy, runs: list[dict]) -> PolicyFit:
         """From the parameters without each fold, and last those from all rows."""
         runs = [r | {"bias": r["bias"] + o / entropy} for r, o in zip(runs, overall, strict=True)]
         runs = [each | {n: sharpening * each[n] for n in ("kernel", "bias")} for each in runs]
-        networks, worth = [numpy_network(policy, each) for each in runs], np.zeros(size)
+        networks, held_out = [numpy_network(policy, each) for each in runs], np.zeros(size)
         for fold in np.unique(scores.folds):
             held = scores.folds == fold
             logits = np.where(allowed[held], networks[fold](inputs[held]), -np.inf)
             probs = (
-                budget.probs(logits, scores.shares[held]) if budget else special.softmax(logits, 1)
+                budget.probs(logits, scores.weights[held]) if budget else special.softmax(logits, 1)
             )
-            worth[held] = np.sum(probs * gains[held] + penalty * special.entr(probs), 1)
-        if not np.isfinite(worth).all():
+            held_out[held] = np.sum(probs * by_action[held] + penalty * special.entr(probs), 1)
+        if not np.isfinite(held_out).all():
             raise InputError("Training diverged. Lower --actor-step.")
-        return PolicyFit(kind, scores.shares * worth, networks[-1])
+        return PolicyFit(kind, scores.weights * held_out, networks[-1])
 
     linear = ObservedPolicy.build(MLP(()), head, scaling)
     blank = jax.device_get(linear.initial)
@@ -152,24 +153,14 @@ def network_fits(
     def padded(array: np.ndarray) -> np.ndarray:
         return np.resize(array, (round_up(size), *array.shape[1:]))
 
-    parts = (
-        scaling(inputs).astype(np.float32),
-        leads / entropy,
-        allowed,
-        scores.shares,
-        scores.folds,
-    )
+    standard = scaling(inputs).astype(np.float32)
+    parts = standard, advantages / entropy, allowed, scores.weights, scores.folds
     rows = Scored._make([*map(padded, parts), size])
     error = spread / entropy / (head.outputs * size) ** 0.5
     classes = [("linear", linear, LINEAR_PENALTIES)]
     if settings.hidden and size >= BATCH_SIZE:
-        classes.append(
-            (
-                "network",
-                ObservedPolicy.build(MLP(settings.hidden), head, scaling),
-                NETWORK_PENALTIES,
-            )
-        )
+        network = ObservedPolicy.build(MLP(settings.hidden), head, scaling)
+        classes.append(("network", network, NETWORK_PENALTIES))
     for kind, policy, strengths in classes:
         left_out = np.tile(np.arange(FOLDS + 1), len(strengths))
         penalties = error * np.repeat(strengths, FOLDS + 1)
@@ -181,4 +172,4 @@ def network_fits(
         fits = (
             fit(kind, policy, runs[at : at + FOLDS + 1]) for at in range(0, len(runs), FOLDS + 1)
         )
-        yield max(fits, key=lambda each: each.worth.sum())
+        yield max(fits, key=lambda each: each.held_out.sum())

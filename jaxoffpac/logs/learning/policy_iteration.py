@@ -45,10 +45,8 @@ def learn_from_scores(whole: Log, scorer: Scorer, progress: bool) -> Learned:
             table, index = softmax(logits, log.allowed_at(decisions.places)), np.arange(len(logits))
         else:
             values = state_values(log, scores, fit.kind == "constant")
-            table, index = (
-                greedy_table(log, values, settings.min_count),
-                decisions.places.discrete(),
-            )
+            table = greedy_table(log, values, settings.min_count)
+            index = decisions.places.discrete()
         scores = scorer(TargetPolicy(own_share * table, index))
         fit = _best_class(log, encoder, scores, settings)
     if fit.network:

@@ -21,14 +21,14 @@ class Candidates(NamedTuple):
     """(questions, bins)."""
 
     @classmethod
-    def of(cls, place: int, column: Column, gains: np.ndarray, most_bins: int) -> Self:
-        """For the column at `place`, given each action's (N, A) `gains` in its rows."""
+    def of(cls, place: int, column: Column, scores: np.ndarray, most_bins: int) -> Self:
+        """For the column at `place`, given each action's (N, A) `scores` in its rows."""
         values = column.values
         if column.labels is None:
             questions, bins = _about_numbers(place, values, most_bins)
             questions = [each for each in questions if not (column.date_form and each.kind == "in")]
         else:
-            questions, bins = _about_categories(place, values.astype(int), gains, most_bins)
+            questions, bins = _about_categories(place, values.astype(int), scores, most_bins)
         _, examples, bins = np.unique(bins, return_index=True, return_inverse=True)
         cells = np.broadcast_to(values[examples, None], (len(examples), place + 1))
         answers = np.array([each.answers(cells) for each in questions], bool)
@@ -63,7 +63,7 @@ def _about_numbers(
 
 
 def _about_categories(
-    place: int, codes: np.ndarray, gains: np.ndarray, most_bins: int
+    place: int, codes: np.ndarray, scores: np.ndarray, most_bins: int
 ) -> tuple[list[Question], np.ndarray]:
     """Each common category, and the runs of them in order of one action's lead over another."""
     present, places, counts = np.unique(codes, return_inverse=True, return_counts=True)
@@ -71,10 +71,10 @@ def _about_categories(
     sizes = range(1, len(common) + 1 if len(present) <= FEW_CATEGORIES else 2)
     sets = [[*each] for size in sizes for each in itertools.combinations(common, size)]
     if len(present) > FEW_CATEGORIES:
-        best = np.argsort(-gains.sum(0), kind="stable")[:MOST_ORDERED_ACTIONS]
+        best = np.argsort(-scores.sum(0), kind="stable")[:MOST_ORDERED_ACTIONS]
         for first, second in itertools.combinations(best, 2):
-            leads = np.bincount(places, gains[:, first] - gains[:, second]) / counts
-            order = common[np.argsort(leads[common])]
+            advantages = np.bincount(places, scores[:, first] - scores[:, second]) / counts
+            order = common[np.argsort(advantages[common])]
             sets += [[*part] for at in range(len(order)) for part in (order[at:], order[: at + 1])]
     listed = (tuple(map(float, np.sort(present[each]))) for each in sorted(sets, key=len))
     questions = [Question(place, "in", each) for each in listed]

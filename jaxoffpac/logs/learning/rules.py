@@ -36,17 +36,17 @@ def rules_for(log: Log, scores: Scores, settings: Training) -> Learned:
 
     The questions that it takes to know which are added to the tree afterwards.
     """
-    gains, rankings = _ranked(scores) if log.restrictions else (scores.gains, [])
-    gains = scores.shares[:, None] * (gains - gains.max(1, keepdims=True))
-    noise = scores.shares * scores.noise * (scores.allowed.sum(1) > 1)
+    by_action, rankings = _ranked(scores) if log.restrictions else (scores.by_action, [])
+    by_action = scores.weights[:, None] * (by_action - by_action.max(1, keepdims=True))
+    noise = scores.weights * scores.noise * (scores.allowed.sum(1) > 1)
     # Where nothing is random, rounding must not pass for a reason to ask.
-    cost = QUESTION_COST * float(np.linalg.norm(noise)) - 1e-9 * gains.sum()
+    cost = QUESTION_COST * float(np.linalg.norm(noise)) - 1e-9 * by_action.sum()
 
     restriction = next(iter(log.restrictions), None)
     limiting = limiting_columns(restriction, log, log.states) if restriction else []
     named = {each.name: each for each in (*rule_columns(log.schema, log.states), *limiting)}
     columns, names = [*named.values()], tuple(named)
-    tree = Search(cost, settings.min_count).tree(columns, gains, settings.rules or 0)
+    tree = Search(cost, settings.min_count).tree(columns, by_action, settings.rules or 0)
     if restriction:
         places = [names.index(each.name) for each in limiting]
         allowed = [tree_edits.renumbered(each, places) for each in restriction.trees]
@@ -65,7 +65,7 @@ def rules_for(log: Log, scores: Scores, settings: Training) -> Learned:
 
 
 def _ranked(scores: Scores) -> tuple[np.ndarray, list[list[int]]]:
-    """(N, R): the gains under each ranking that acts differently; and those rankings.
+    """(N, R): the scores under each ranking that acts differently; and those rankings.
 
     Each starts with one action, or with two if those are few, and goes on from the best overall.
     """
@@ -79,7 +79,7 @@ def _ranked(scores: Scores) -> tuple[np.ndarray, list[list[int]]]:
     ):
         ranking = np.array([*dict.fromkeys([*first, *overall])])
         found.setdefault(tuple(ranking[masks[:, ranking].argmax(1)]), ranking.tolist())
-    return np.take_along_axis(scores.gains, np.array([*found]).T[places], 1), [*found.values()]
+    return np.take_along_axis(scores.by_action, np.array([*found]).T[places], 1), [*found.values()]
 
 
 def _twins(policy: TreePolicy, columns: Sequence[str]) -> tuple[str, ...]:

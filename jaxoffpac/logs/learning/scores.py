@@ -1,4 +1,9 @@
-"""What each action would have been worth in each training row, by given critics."""
+"""Doubly robust scores for policy learning (Athey and Wager, 2021; Dudik, Langford and Li, 2011):
+
+    Gamma(s, a) = Q(s, a) + [a was taken] delta / mu(a | s).
+
+A policy's value is estimated by the mean of sum_a pi(a | s) Gamma(s, a).
+"""
 
 import dataclasses
 import functools
@@ -22,17 +27,17 @@ LEAST_PROPENSITY = 0.1
 
 
 class Scores(NamedTuple):
-    gains: np.ndarray
+    by_action: np.ndarray
     """(N, A): Gamma, less the caution."""
-    shares: np.ndarray
+    weights: np.ndarray
     """(N,): of mean 1."""
     folds: np.ndarray
     log_behaviour: np.ndarray
     """(N, A)."""
     allowed: np.ndarray
-    """(N, A). The other actions' gains mean nothing."""
+    """(N, A). The other actions' scores mean nothing."""
     noise: np.ndarray
-    """(N,): the random part of the logged action's gain."""
+    """(N,): the random part of the logged action's score."""
     td_errors: np.ndarray
     tabular: bool
     """Whether the critics were tables."""
@@ -46,25 +51,23 @@ class Scores(NamedTuple):
         settings: Training,
         rows: np.ndarray | slice = slice(None),
     ) -> Self:
-        """Gamma = Q + [a was taken] delta / mu in some `rows`, made cautious where the log is thin.
+        """Gamma in some `rows`, less a pessimism penalty where the log is thin.
 
-        The second term is Critic III's repair, which I and II lack. III has no Q to repair.
+        The term in delta is Critic III's correction, which estimators I and II lack. III has no Q.
         """
         log, actions = decisions.log, decisions.actions[rows]
         q, behaviour = (each[critics.actions.rows[rows]] for each in critics.actions[:2])
         counts, spread = np.bincount(actions, minlength=q.shape[1]), critics.td_errors[rows].std()
-        propensities, taken = (
-            clipped_propensities(decisions, critics)[rows],
-            (np.arange(len(q)), actions),
-        )
-        gains = q.copy()
+        propensities = clipped_propensities(decisions, critics)[rows]
+        taken = np.arange(len(q)), actions
+        by_action = q.copy()
         if settings.estimator == "DR":
-            gains[taken] += critics.td_errors[rows] / propensities
+            by_action[taken] += critics.td_errors[rows] / propensities
         elif settings.estimator == "III":
             returns = _weighted_returns(decisions, target, critics)[rows]
-            gains = np.full(q.shape, returns.mean())
-            gains[taken] += (returns - returns.mean()) / propensities
-        gains -= settings.caution * spread / np.sqrt(np.maximum(len(q) * behaviour, 1))
+            by_action = np.full(q.shape, returns.mean())
+            by_action[taken] += (returns - returns.mean()) / propensities
+        by_action -= settings.caution * spread / np.sqrt(np.maximum(len(q) * behaviour, 1))
         # An action without evidence is worse than any with it.
         allowed = log.allowed_at(log.states)[rows]
         barred = rare_actions(behaviour, actions) | (counts < settings.min_count) | ~allowed
@@ -75,10 +78,10 @@ class Scores(NamedTuple):
         if settings.estimator == "II":  # Without a ratio, only the start states count.
             visits = masses * (step_numbers(log)[rows] == 0)
         # Half of the weight stays on all rows alike, since they all inform a model.
-        shares = (masses + (visits / visits.mean() if visits.any() else masses)) / 2
+        weights = (masses + (visits / visits.mean() if visits.any() else masses)) / 2
         return cls(
-            np.where(barred, worst, gains),
-            shares,
+            np.where(barred, worst, by_action),
+            weights,
             decisions.folds[: len(log)][rows],
             np.log(behaviour + 1e-6),
             allowed,
@@ -87,21 +90,21 @@ class Scores(NamedTuple):
             critics.tabular,
         )
 
-    def leads(self) -> np.ndarray:
-        """(N, A): the gains over the mean of a row's allowed actions; 0 for the others."""
-        centres = np.mean(self.gains, 1, where=self.allowed, keepdims=True)
-        return np.where(self.allowed, self.gains - centres, 0)
+    def advantages(self) -> np.ndarray:
+        """(N, A): the scores less the mean of a row's allowed actions; 0 for the others."""
+        centres = np.mean(self.by_action, 1, where=self.allowed, keepdims=True)
+        return np.where(self.allowed, self.by_action - centres, 0)
 
     def overall(self, left_out: int = -1) -> np.ndarray:
-        """(A,): each action's mean lead, over the rows in which it is one of several allowed."""
-        shares = self.shares * (self.folds != left_out) * (self.allowed.sum(1) > 1)
-        return shares @ self.leads() / np.maximum(shares @ self.allowed, 1e-12)
+        """(A,): each action's mean advantage, where it is one of several that are allowed."""
+        weights = self.weights * (self.folds != left_out) * (self.allowed.sum(1) > 1)
+        return weights @ self.advantages() / np.maximum(weights @ self.allowed, 1e-12)
 
     def means(self, groups: np.ndarray, size: int, left_out: int = -1) -> np.ndarray:
-        """(size, A): the weighted mean gains in each group of rows."""
-        shares = self.shares * (self.folds != left_out)
-        members = sparse.csr_array((shares, (groups, np.arange(len(groups)))), (size, len(groups)))
-        return members @ self.gains / np.maximum(members.sum(1), 1e-12)[:, None]
+        """(size, A): the weighted mean scores in each group of rows."""
+        weights = self.weights * (self.folds != left_out)
+        members = sparse.csr_array((weights, (groups, np.arange(len(groups)))), (size, len(groups)))
+        return members @ self.by_action / np.maximum(members.sum(1), 1e-12)[:, None]
 
 
 @dataclasses.dataclass

@@ -1,7 +1,8 @@
-"""What a cross-fitted value's usual interval misses where actions are nearly tied.
+"""The variance that a cross-fitted value's usual interval misses where actions are nearly tied.
 
-Each fold's luck sways the policies that the other folds test, so their errors go together. With
-two tied actions, the usual interval covers in 86% of logs.
+The optimal value is not a regular parameter there (Luedtke and van der Laan, 2016). Each fold's
+noise affects the policies that the other folds test, so their errors are correlated. With two tied
+actions, the usual interval covers in 86% of logs.
 """
 
 import dataclasses
@@ -67,14 +68,14 @@ def _deviations(
 
     # The folds all agree on an action that was lucky enough, so its lead is looked at too.
     chosen = crossed.table.argmax(1)[crossed.index[rows]]
-    leads = critics.visits[:, None] * (scores[rows, chosen, None] - scores)
+    advantages = critics.visits[:, None] * (scores[rows, chosen, None] - scores)
     shares = np.zeros(decisions.num_actions)
     for action in np.unique(chosen):
         own = np.flatnonzero(chosen == action)
         units = sparse.csr_array(
             (np.ones(len(own)), (decisions.log.units[own], np.arange(len(own))))
         )
-        rivals = np.delete(units @ leads[own], action, 1)
+        rivals = np.delete(units @ advantages[own], action, 1)
         z_scores = np.abs(rivals.sum(0)) / (np.linalg.norm(rivals, axis=0) + 1e-300)
         p_reversal = special.ndtr(np.minimum(TIE - z_scores, 0))
         shares[action] = min(PER_TIE * np.log1p(4 * p_reversal @ (1 - p_reversal)), MOST_FOR_TIES)

@@ -36,7 +36,7 @@ class Training:
     min_count: int = MIN_COUNT
     """The training rows that an action needs, in a table's state or else in all, to be favoured."""
     caution: float = 0.5
-    """The standard errors taken off each action's estimated worth during training."""
+    """The standard errors taken off each action's estimated value during training."""
     hidden: tuple[int, ...] = MLP.hidden
     """The widths of the networks' layers."""
     kl_penalty: float | None = None

@@ -1,4 +1,4 @@
-"""A rule for each stage of a trial, by backward induction on the doubly robust scores."""
+"""A dynamic treatment regime, by backward induction (Murphy, 2003) on doubly robust scores."""
 
 from jaxoffpac.logs.data.encoder import Encoder
 from jaxoffpac.logs.data.log import Log
@@ -20,10 +20,8 @@ def learn_stages(scorer: Scorer) -> Learned:
         scores = scorer(target_by_stage(rules, scorer.decisions), rows)
         learned[number] = _rule(log.at_stage(number), scores, settings)
         rules[number] = learned[number].policy
-    stages, names = (
-        [each for _, each in sorted(learned.items())],
-        [s.action for s in log.schema.stages],
-    )
+    stages = [each for _, each in sorted(learned.items())]
+    names = [s.action for s in log.schema.stages]
     headers = map(log.source.header, names) if log.source else names
     return Learned(
         StagedPolicy(log.schema, tuple(each.policy for each in stages), tuple(headers)),

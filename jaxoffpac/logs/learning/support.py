@@ -1,4 +1,8 @@
-"""The problem that `improve` hands to DR-Off-PAC: a log's model, under the support rule."""
+"""The finite problem on which DR-Off-PAC trains a table.
+
+An action with few rows in a state keeps its logged probability, as in safe policy improvement with
+baseline bootstrapping (Laroche, Trichelair and Tachet des Combes, 2019).
+"""
 
 import dataclasses
 from typing import Self
@@ -29,7 +33,7 @@ class SupportedProblem:
     slots: np.ndarray
     """(S, A): each pair's action in `transitions`."""
     start: np.ndarray
-    """(S, A): the logging policy within the mask; 0 in a state without rows."""
+    """(S, A): the behaviour policy within the mask; 0 in a state without rows."""
 
     @classmethod
     def of_log(cls, log: Log, gamma: float, settings: Training) -> Self:
@@ -51,10 +55,8 @@ class SupportedProblem:
         model = EmpiricalModel(rows, gamma)
         critics = model.solve(model.behaviour, np.zeros(model.shape[0]))
         errors = _standard_errors(log, critics.td_errors(rows, gamma), log.masses)
-        advantages, shares = (
-            critics.q - critics.values[:, None],
-            model.shares * model.attrition.staying,
-        )
+        advantages = critics.q - critics.values[:, None]
+        shares = model.shares * model.attrition.staying
         return cls._build(log, gamma, settings, advantages, errors, shares, log.terminated)
 
     @classmethod

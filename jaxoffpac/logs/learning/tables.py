@@ -71,8 +71,6 @@ def _completed(log: Log, learned: np.ndarray) -> TablePolicy:
     own = counts * (log.private_share(log.states.discrete()) <= PRIVATE_SHARE)
     for fallback in (own, overall, 1):
         learned = np.where(learned.any(1, keepdims=True), learned, normalised(fallback * allowed))
-    schema, restriction = (
-        Schema(log.schema.states, log.schema.actions),
-        next(iter(log.restrictions), None),
-    )
+    schema = Schema(log.schema.states, log.schema.actions)
+    restriction = next(iter(log.restrictions), None)
     return TablePolicy(schema, learned, overall, restriction=restriction)

@@ -1,4 +1,4 @@
-"""The tree whose actions have the highest total score, as policytree finds it.
+"""The policy tree (Zhou, Athey and Wager, 2023) with the best total score, less a cost per split.
 
 Up to depth 2 the search is exhaustive. The totals for all pairs of questions come from one table
 of bins against bins, so the rows are passed over once for each action.
@@ -60,83 +60,85 @@ class Search:
     fewest_rows: int
     """In a leaf."""
 
-    def tree(self, columns: Sequence[Column], gains: np.ndarray, depth: int) -> Tree:
-        """For each action's (N, A) `gains` in the rows of `columns`."""
-        if not (candidates := self.candidates(columns, gains)):
-            return _leaf(gains)
-        found = self.best(Bins.of(candidates), gains, depth)
-        return self._polished(found, np.column_stack([each.values for each in columns]), gains)
+    def tree(self, columns: Sequence[Column], scores: np.ndarray, depth: int) -> Tree:
+        """For each action's (N, A) `scores` in the rows of `columns`."""
+        if not (candidates := self.candidates(columns, scores)):
+            return _leaf(scores)
+        found = self.best(Bins.of(candidates), scores, depth)
+        return self._polished(found, np.column_stack([each.values for each in columns]), scores)
 
-    def candidates(self, columns: Sequence[Column], gains: np.ndarray) -> list[Candidates]:
+    def candidates(self, columns: Sequence[Column], scores: np.ndarray) -> list[Candidates]:
         """Of very many columns, those whose best single question earns most."""
         most = int(np.clip(ALL_BINS // max(len(columns), 1), *BINS))
-        found = [Candidates.of(place, each, gains, most) for place, each in enumerate(columns)]
+        found = [Candidates.of(place, each, scores, most) for place, each in enumerate(columns)]
         found = [each for each in found if each.questions]
         if len(found) > MOST_COLUMNS:
-            found.sort(key=lambda one: -self._as_leaves(Bins.of([one]).halves, gains).sum(0).max())
+            found.sort(key=lambda one: -self._as_leaves(Bins.of([one]).halves, scores).sum(0).max())
         return found[:MOST_COLUMNS]
 
-    def best(self, bins: Bins, gains: np.ndarray, depth: int) -> Tree:
+    def best(self, bins: Bins, scores: np.ndarray, depth: int) -> Tree:
         """Past depth 2, each question is the first of the best tree of depth 2 from there."""
         if not depth:
-            return _leaf(gains)
-        halves = self._as_leaves(bins.halves, gains)
+            return _leaf(scores)
+        halves = self._as_leaves(bins.halves, scores)
         if depth > 1:
-            divided = self._as_leaves(bins.quarters, gains).sum(0).max(1)
+            divided = self._as_leaves(bins.quarters, scores).sum(0).max(1)
             halves = np.maximum(halves, divided - self.cost)
-        worth = halves.sum(0) - self.cost
-        if worth[first := int(worth.argmax())] <= gains.sum(0).max():
-            return _leaf(gains)
+        objective = halves.sum(0) - self.cost
+        if objective[first := int(objective.argmax())] <= scores.sum(0).max():
+            return _leaf(scores)
         answers = bins.members @ bins.answers[[first]].toarray()[0] > 0
         yes, no = (
-            self.best(bins._replace(members=bins.members[rows]), gains[rows], depth - 1)
+            self.best(bins._replace(members=bins.members[rows]), scores[rows], depth - 1)
             for rows in (answers, ~answers)
         )
         return yes if yes == no else Split(bins.questions[first], yes, no)
 
     def _as_leaves(
-        self, totals: Callable[[np.ndarray], np.ndarray], gains: np.ndarray
+        self, totals: Callable[[np.ndarray], np.ndarray], scores: np.ndarray
     ) -> np.ndarray:
         """What each set of rows earns under its best action, if it is large enough for a leaf."""
-        best = functools.reduce(np.maximum, map(totals, gains.T))
-        return np.where(totals(np.ones(len(gains))) >= self.fewest_rows, best, -np.inf)
+        best = functools.reduce(np.maximum, map(totals, scores.T))
+        return np.where(totals(np.ones(len(scores))) >= self.fewest_rows, best, -np.inf)
 
-    def _polished(self, tree: Tree, features: np.ndarray, gains: np.ndarray) -> Tree:
+    def _polished(self, tree: Tree, features: np.ndarray, scores: np.ndarray) -> Tree:
         """With each threshold moved to the best of all the rows' values, and then rounded."""
-        match tree:
-            case Leaf():
-                return tree
-            case Split():
-                question, below = tree.question, (tree.yes, tree.no)
-                if question.kind in ("<=", ">"):
-                    yes, no = (gains[np.arange(len(gains)), b.actions(features)] for b in below)
-                    cut = self._best_cut(question, features[:, question.column], yes - no)
-                    question = question._replace(values=(cut,))
-                answers = question.answers(features)
-                sides = zip(below, (answers, ~answers), strict=True)
-                return Split(
-                    question, *(self._polished(b, features[s], gains[s]) for b, s in sides)
-                )
+        if isinstance(tree, Leaf):
+            return tree
+        question, below = tree.question, (tree.yes, tree.no)
+        if question.kind in ("<=", ">"):
+            yes, no = (scores[np.arange(len(scores)), b.actions(features)] for b in below)
+            cut = self._best_cut(question, features[:, question.column], yes - no)
+            question = question._replace(values=(cut,))
+        answers = question.answers(features)
+        sides = zip(below, (answers, ~answers), strict=True)
+        return Split(question, *(self._polished(b, features[s], scores[s]) for b, s in sides))
 
-    def _best_cut(self, question: Question, values: np.ndarray, leads: np.ndarray) -> float:
+    def _best_cut(self, question: Question, values: np.ndarray, advantages: np.ndarray) -> float:
         known, sign = ~np.isnan(values), 1 if question.kind == "<=" else -1
         cuts, places = np.unique(values[known], return_inverse=True)
         below = np.cumsum(np.bincount(places))
         yes = below if sign > 0 else known.sum() - below
         if not (fits := np.minimum(yes, len(values) - yes) >= self.fewest_rows).any():
             return question.values[0]
-        worth = np.where(fits, sign * np.cumsum(np.bincount(places, leads[known])), -np.inf)
-        at = int(worth.argmax())
+        objective = np.where(
+            fits, sign * np.cumsum(np.bincount(places, advantages[known])), -np.inf
+        )
+        at = int(objective.argmax())
         middle = cuts[at] if (cuts == cuts.round()).all() else cuts[at : at + 2].mean()
         for digits in range(1, 17):
             cut = float(f"{middle:.{digits}g}")
             place = np.searchsorted(cuts, cut, "right") - 1
             # A row at the cut must not change sides with the type that it is stored in.
             safe = is_exact(cut) or not np.isclose(cuts, cut, rtol=1e-6, atol=0).any()
-            if place >= 0 and safe and worth[place] >= worth[at] - ROUNDING_COST * self.cost:
+            if (
+                place >= 0
+                and safe
+                and objective[place] >= objective[at] - ROUNDING_COST * self.cost
+            ):
                 return cut
         return float(cuts[at])
 
 
-def _leaf(gains: np.ndarray) -> Leaf:
-    return Leaf(int(gains.sum(0).argmax()))
+def _leaf(scores: np.ndarray) -> Leaf:
+    return Leaf(int(scores.sum(0).argmax()))

@@ -1,8 +1,8 @@
-"""An unpenalised linear adjustment for every named column and every label.
+"""Regression adjustment, without a penalty, for every named column and every label.
 
-Both nuisances shrink, so many weak confounders, or many rare labels, leave a bias that no single
-one of them shows. The adjustment removes the imbalance that the weights leave in all of them.
-Over many steps, it also balances a spline in the feature that the policy moves furthest.
+Both nuisances are regularised, so many weak confounders or rare labels leave a bias that none shows
+alone. `balance` removes the imbalance that the weights leave in all of them. Over many steps, it
+also balances a spline in the feature that the policy moves furthest.
 """
 
 import numpy as np
@@ -98,10 +98,8 @@ def named_functions(
     labels = [each for each in inputs.labels if each.is_capped or not decisions.is_marginalised]
     if decisions.is_marginalised and not labels:
         return None
-    numbers, left = (
-        _numbers(inputs)[: 0 if decisions.is_marginalised else None],
-        decisions.steps_left(),
-    )
+    numbers = _numbers(inputs)[: 0 if decisions.is_marginalised else None]
+    left = decisions.steps_left()
     logged, chosen = _actions(decisions, target)
 
     def features(places: np.ndarray, actions: sparse.csr_array) -> sparse.csr_array:

@@ -1,8 +1,12 @@
-"""Missing rewards and censored episodes, as parts of the doubly robust score.
+"""Missing rewards and censored episodes, by augmented inverse probability of censoring weighting.
 
-Both are taken to be at random: a missing reward given the state and action, and leaving given those
-and the row's reward. With c the indicator of being observed over its modelled probability, and m a
-model of the outcome y, the pseudo-outcome m + c (y - m) has the right mean if either model does.
+A reward is taken to be missing at random given the state and action, and an episode to be censored
+at random given those and the row's reward. With c the indicator of being observed over its modelled
+probability, and m a model of the outcome y, the pseudo-outcome
+
+    m + c (y - m)
+
+has the mean of y if either model is right (Robins, Rotnitzky and Zhao, 1994).
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +22,7 @@ from jaxoffpac.logs.nuisance.propensities import probabilities
 
 
 class AttritionModels(NamedTuple):
-    """The models of what a log lacks. They see its own actions, whatever is valued."""
+    """The models of what a log lacks. They see the logged actions, whatever policy is valued."""
 
     decisions: Decisions
     inputs: np.ndarray

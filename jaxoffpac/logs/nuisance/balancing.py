@@ -1,10 +1,13 @@
-"""Correcting both nuisances along a few functions f of the state and action.
+"""Calibrating the weights to balance a few functions f of the state and action.
 
-Right weights w satisfy the flow equation for every f: its value at the starts is the sum of w D,
-where D = f(s, a) - g f(s', policy). The least change of the weights that removes the imbalance is
-m f alpha, for a base measure m. It moves the estimate by the sum of m f alpha delta, which is also
-the imbalance times the coefficients beta of the TD errors on D, with m f as the instruments.
-In one step, this is a least-squares regression adjustment.
+The true weights w satisfy the Bellman flow equation for every f:
+
+    E[f(s0, pi)] = sum_i w_i D_i,    D = f(s, a) - g f(s', pi).
+
+The least-squares change that makes this hold is dw = m f alpha, for a base measure m (Deville and
+Sarndal, 1992). It moves the estimate by sum_i dw_i delta_i. That equals the imbalance times the
+coefficients beta of the TD errors delta on D, with m f as the instruments, so it corrects Q as much
+as the weights. In one step it is a linear regression adjustment.
 """
 
 import functools
@@ -36,7 +39,7 @@ class BalancedFunctions(NamedTuple):
 
 
 class FlowEquation(NamedTuple):
-    """The equation that the weights should satisfy."""
+    """The Bellman flow equation, with the weights that should satisfy it."""
 
     starts: np.ndarray
     """(P,): masses."""

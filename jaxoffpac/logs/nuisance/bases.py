@@ -1,4 +1,4 @@
-"""Fixed features on which a long horizon's two equations are solved."""
+"""Linear bases on which a long horizon's values and visitation ratios are fitted."""
 
 import dataclasses
 from typing import ClassVar, Protocol
@@ -27,7 +27,10 @@ class Basis(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Smooth:
-    """The clocks, their products with the inputs, the inputs' own products, and Gaussian bumps."""
+    """The inputs, each times the clocks; their pairwise products; and Gaussian radial bases.
+
+    A *clock* says how much of a fixed horizon is left.
+    """
 
     undersmoothing: ClassVar[float] = 0.03
     pairs: np.ndarray
@@ -50,7 +53,7 @@ class Smooth:
 
 @dataclasses.dataclass(frozen=True)
 class Patches:
-    """A map of a few inputs in patches that blend. Unlike a polynomial, it cannot extrapolate."""
+    """Normalised radial bases over a few inputs. Unlike a polynomial, they cannot extrapolate."""
 
     undersmoothing: ClassVar[float] = 0.06
     centres: np.ndarray
@@ -79,8 +82,10 @@ def straight(inputs: Design, rows: float) -> Basis:
 
 
 def _spread_out(points: np.ndarray, count: int) -> tuple[np.ndarray, float]:
-    """Centres and their spacing. Each is as far as can be from those before it, since a policy
-    may dwell where the log is thin."""
+    """Centres by farthest-point sampling, and their spacing.
+
+    So they also cover where the log is thin, and where a target policy may yet stay.
+    """
     points = points[np.random.default_rng(0).permutation(len(points))[:MOST_AUXILIARY_ROWS]]
     points, chosen, gaps = points.astype(float), [], np.full(len(points), np.inf)
     while len(chosen) < count and gaps.max() > 0:

@@ -1,4 +1,4 @@
-"""What a learner is given, and what it returns."""
+"""A policy's critics, Q and the importance weights, and the `Learner` that fits them."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ class ActionValues(NamedTuple):
     q: np.ndarray
     """(K, A)."""
     behaviour: np.ndarray
-    """(K, A): the estimated logging policy."""
+    """(K, A): the estimated behaviour policy."""
     rows: np.ndarray
     """(N,): each logged row's row in those."""
 
@@ -35,7 +35,7 @@ class Coverage(NamedTuple):
     uncovered: float
     """The share of the policy's decisions about which the log says nothing."""
     usual: float
-    """The same for the logging policy itself, on fresh episodes."""
+    """The same for the behaviour policy itself, on fresh episodes."""
     support: dict[str, list[str] | list[float]] | None = None
     """For tables: how many rows stand behind the policy's decisions and the log's."""
     uncovered_at: np.ndarray | None = None
@@ -69,7 +69,7 @@ class Weighting(NamedTuple):
     weights: np.ndarray
     """(N,)."""
     extra_errors: np.ndarray
-    """The sizes of independent errors that no row can show, such as one for each unseen pair."""
+    """The standard deviations of independent errors that no row shows, as of each unseen pair."""
 
 
 Contrasts = Callable[[sparse.csr_array], Iterator[Weighting]]
@@ -77,7 +77,10 @@ Contrasts = Callable[[sparse.csr_array], Iterator[Weighting]]
 
 
 class Critics(NamedTuple):
-    """A policy's Q and weights, as far as the scores need them."""
+    """A target policy's Q and weights on a log, as far as the scores need them.
+
+    Qbar(s) is the mean of Q(s, a) under the policy, and g a row's discount: 0 if it terminates.
+    """
 
     name: str
     values: np.ndarray
@@ -131,7 +134,7 @@ class EstimatorValues(NamedTuple):
 
 class Learner(Protocol):
     def critics(self, decisions: Decisions, target: TargetPolicy) -> Critics:
-        """Fit Q and the weights of a policy, such that no row flatters its own score."""
+        """Fit Q and the weights, so that no row's outcome is overfitted in its own score."""
         ...
 
     def estimators(
@@ -165,5 +168,5 @@ def dense_rows(masses: sparse.csr_array) -> Iterator[np.ndarray]:
 
 
 def effective_size(weights: np.ndarray) -> float:
-    """How many equally weighted rows they are worth."""
+    """Kish's (1965) effective sample size: (sum w)^2 / sum w^2."""
     return float(weights.sum() ** 2 / (weights @ weights or 1))

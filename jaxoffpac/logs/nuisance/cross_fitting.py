@@ -1,4 +1,7 @@
-"""Cross-fitting: each place gets its prediction from a model that did not see its unit."""
+"""Cross-fitting: each place is predicted by a model that did not see its unit.
+
+So a nuisance's overfitting does not bias the scores (Chernozhukov et al., 2018).
+"""
 
 import contextlib
 import functools
@@ -128,7 +131,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 class FitCache:
-    """Fits, which are not repeated for the same data."""
+    """Fits by a hash of their data, so that none is repeated."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[str, bytes], Any] = {}

@@ -1,7 +1,7 @@
-"""Where a policy takes a feature over many steps, by a Markov chain on that feature's bands.
+"""Covariate shift under the target policy, by a Markov chain on the bands of one feature.
 
-The flow equation's weights are smooth, so they understate a long drift and extrapolate past the
-rows. The chain's visits are counted from the transitions that act as the policy does.
+Weights from a smooth basis understate a long drift, and extrapolate past the rows. The chain's
+transitions are counted from the rows that act as the policy does, and give its visits to each band.
 """
 
 import numpy as np

@@ -1,4 +1,9 @@
-"""The two critic equations on tables, solved over a whole log."""
+"""Certainty equivalence: a policy's values and visits in the MDP of a log's own frequencies.
+
+With P the policy's discounted transition matrix, r its mean rewards and p0 the starts, these solve
+
+    V = r + P V,    d = p0 + P^T d.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -133,7 +138,7 @@ class EmpiricalModel:
         self.successors.eliminate_zeros()
         sampled = np.bincount(pairs, rows.sampling_weights, size).reshape(self.shape)
         self.behaviour = normalised(sampled)
-        """(S, A): the estimated logging policy; 0 in a state without rows."""
+        """(S, A): the estimated behaviour policy; 0 in a state without rows."""
 
     def solve(self, probs: np.ndarray, starts: np.ndarray, steps: int = CRITIC_STEPS) -> Solution:
         """Solve for the policy `probs`, (S, A), from the start masses `starts`, (S,).

@@ -1,4 +1,9 @@
-"""Ridge penalties that maximise the evidence (MacKay, 1992), one for each group of features."""
+"""Automatic relevance determination: a ridge penalty for each group of features (MacKay, 1992).
+
+The marginal likelihood is raised by the fixed point, in each group, of
+
+    precision = (effective number of coefficients) / (sum of their squares).
+"""
 
 import numpy as np
 

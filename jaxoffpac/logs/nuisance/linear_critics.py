@@ -1,8 +1,12 @@
-"""The value equation and the flow equation of a long horizon, both solved on one linear basis.
+"""Off-policy LSTD and its dual, the visitation ratio, on one linear basis x.
 
-With A = E[u x (x - g x')^T], values solve A theta = E[u x r] and visits solve A^T alpha = E[x0].
-Here u is the policy's probability of the logged action over the log's. A can be nearly singular,
-so both are solved as penalised least squares, in the norm of C = E[u x x^T], which is convex.
+With u = pi(a | s) / mu(a | s) and A = E[u x (x - g x')^T], the values x^T theta and the ratio
+x^T alpha solve
+
+    A theta = E[u x r],    A^T alpha = E[x0]
+
+(Uehara, Huang and Jiang, 2020). A can be nearly singular, so both are solved as penalised least
+squares in the norm of the inverse of C = E[u x x^T], which is convex.
 """
 
 from collections.abc import Callable
@@ -17,7 +21,7 @@ from jaxoffpac.logs.nuisance.bases import Basis
 from jaxoffpac.logs.nuisance.cross_fitting import chunks
 from jaxoffpac.logs.nuisance.evidence import EVIDENCE_STEPS, next_precisions
 
-# In rows' worth. It keeps the weights from singling out a row.
+# In rows. It keeps the weights from singling out a row.
 WEIGHT_PENALTY = 0.3
 NO_PENALTY = 1e-5
 PENALTY_RANGE = 1e-5, 1e5
@@ -56,10 +60,8 @@ def solve_linear_critics(
     duals = np.linalg.solve(
         covariances + np.diag(np.where(groups, WEIGHT_PENALTY, NO_PENALTY)), matrices
     )
-    normals, moments = (
-        matrices.transpose(0, 2, 1) @ duals,
-        np.einsum("fij,fi->fj", duals, reward_moments),
-    )
+    normals = matrices.transpose(0, 2, 1) @ duals
+    moments = np.einsum("fij,fi->fj", duals, reward_moments)
 
     def predict(thetas: np.ndarray, alphas: np.ndarray) -> tuple[np.ndarray, ...]:
         values, visits = _predict(basis, acting, decisions.folds, thetas, alphas)
@@ -110,10 +112,8 @@ def _moments(
     reward_moments, initial = np.zeros((2, count, width))
     for fold in range(count):
         for rows in chunks(np.flatnonzero((folds == fold) & (ratios > 0))):
-            here, there = (
-                _features(basis, logged, rows),
-                _features(basis, acting, decisions.next_places[rows]),
-            )
+            here = _features(basis, logged, rows)
+            there = _features(basis, acting, decisions.next_places[rows])
             weighted = ratios[rows] * here.T
             own[fold] += weighted @ here
             onward[fold] += weighted * decisions.discounts[rows] @ there

@@ -1,4 +1,11 @@
-"""Critics that pool across states: cross-fitted models of outcomes and of the logging policy."""
+"""Critics from cross-fitted models of the outcomes and the propensities.
+
+| Log | Q | Weights |
+|---|---|---|
+| A few steps | Fitted Q evaluation (Le, Voloshin and Yue, 2019) | Products of pi / mu |
+| More steps | LSTD, plus a model of the advantages | The state's ratio, times pi / mu |
+| Continuous actions | LSTD, plus a model of its residuals | The ratio of state and action |
+"""
 
 import dataclasses
 import functools
@@ -85,8 +92,8 @@ class ModelLearner:
         errors, weights = targets - fit.taken, fit.visits * fit.ratios
 
         def weighting(weights: np.ndarray) -> Weighting:
-            # The bias that two approximate critics share shows in no row. So the correction,
-            # which is their disagreement, inflates the variance.
+            # The second-order bias of two approximate critics shows in no row. Half the square of
+            # the correction term, which is their disagreement, is added to the variance for it.
             return Weighting(weights, is_marginalised * np.array([weights @ errors / 2**0.5]))
 
         reached = arrivals(decisions, weights * attrition.staying)
@@ -145,11 +152,9 @@ class ModelLearner:
         self, inputs: Design, target: TargetPolicy, lost: AttritionModels, attrition: Attrition
     ) -> ModelFit:
         decisions = lost.decisions
-        rows, actions, propensities = (
-            np.arange(len(decisions)),
-            decisions.actions,
-            decisions.propensities,
-        )
+        rows = np.arange(len(decisions))
+        actions = decisions.actions
+        propensities = decisions.propensities
         policy = CompletedPolicy(target, behaviour := self._behaviour(decisions, inputs.table))
         modelled = behaviour[rows, actions].astype(float)
         index = target.index[rows]
@@ -287,7 +292,7 @@ class ModelLearner:
 
 
 class CompletedPolicy(NamedTuple):
-    """A policy's probabilities, a few places at a time since there may be many actions."""
+    """A target policy with its behaviour share filled in, a few places at a time to save memory."""
 
     target: TargetPolicy
     behaviour: np.ndarray
@@ -305,7 +310,7 @@ class CompletedPolicy(NamedTuple):
         return means
 
     def uncovered_at(self, floors: np.ndarray) -> np.ndarray:
-        """(P,): the share that it gives to actions whose logged chance is below their floor."""
+        """(P,): the share that it gives to actions whose propensity is below their floor."""
         table, index = self.target.table, self.target.index
         parts = chunks(np.arange(len(index)))
         rare = [np.sum(table[index[p]] * (self.behaviour[p] < floors), 1) for p in parts]

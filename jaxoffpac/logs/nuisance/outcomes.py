@@ -1,4 +1,4 @@
-"""Models of what each action leads to."""
+"""Outcome models: regressions of a target on the state, for each action."""
 
 import dataclasses
 import warnings
@@ -39,9 +39,9 @@ NETWORK = {
 
 
 class Linear:
-    """Slopes that the actions share, and each action's own departures from them.
+    """Bayesian ridge regression, with slopes that the actions share and each action's departures.
 
-    Each input's two penalties maximise the evidence, so a useless one drops out.
+    Each input's two penalties maximise the marginal likelihood, so a useless one drops out.
     """
 
     name = "linear"

@@ -1,4 +1,4 @@
-"""Models of the logging policy."""
+"""Models of the propensities: the behaviour policy's probability mu(a | s) of each action."""
 
 import dataclasses
 import warnings
@@ -21,18 +21,18 @@ from jaxoffpac.logs.nuisance.outcomes import BOOSTING, FEWEST_BOOSTED_ROWS, MOST
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
-# An input counts if chance would tie it to the actions this rarely.
+# The level of the F-test by which an input enters the logistic model.
 SCREENING_LEVEL = 0.02
 MOST_LOGISTIC_CELLS = 500_000
-# No action's chance is taken to be less than this share of its overall frequency.
+# No propensity is taken to be less than this share of its action's overall frequency.
 FLOOR = 0.005
 MIXINGS = 0, 0.02, 0.05, 0.1, 0.2
 
 
 def probabilities(candidates: Sequence[Candidate], sample: Sample, folds: np.ndarray) -> np.ndarray:
-    """(P, A): held-out chances, mixed with as much of the overall frequencies as predicts best.
+    """(P, A): cross-fitted propensities, shrunk towards the overall frequencies by log loss.
 
-    Most loggers explore a little everywhere, where a logistic model's tails go to 0.
+    Most behaviour policies explore a little everywhere, while a logistic model's tails go to 0.
     """
     propensities = cross_fit(candidates, sample, folds, lambda own, _: -np.log(own)).predictions
     actions, masses = sample.actions, sample.masses
@@ -45,7 +45,7 @@ def probabilities(candidates: Sequence[Candidate], sample: Sample, folds: np.nda
 
 
 class Frequencies:
-    """A randomised trial: the same chances everywhere."""
+    """A randomised trial: the same propensities everywhere."""
 
     name = "constant"
 

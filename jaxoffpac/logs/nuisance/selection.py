@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 import numpy as np
 
@@ -38,6 +38,15 @@ FEW_ROWS, SPARSE_SHARE = 8, 0.03
 TABLE_ALLOWANCE = 1.02
 
 
+@runtime_checkable
+class Estimator(Protocol):
+    """Anything with scikit-learn's interface."""
+
+    def fit(self, *arguments: Any, **options: Any) -> Any: ...
+
+    def predict(self, *arguments: Any) -> Any: ...
+
+
 def check_learner(wanted: LearnerChoice, log: Log) -> str:
     """Its name, for the report."""
     if wanted == "table" and not _is_tabular(log):
@@ -47,7 +56,7 @@ def check_learner(wanted: LearnerChoice, log: Log) -> str:
         )
     if wanted is None or wanted in NAMES:
         return str(wanted or "auto")
-    if inspect.isclass(wanted) or not (hasattr(wanted, "fit") and hasattr(wanted, "predict")):
+    if inspect.isclass(wanted) or not isinstance(wanted, Estimator):
         raise InputError(
             f"learner is {wanted!r:.60}; expected one of {', '.join(NAMES)}, or a scikit-learn "
             "estimator such as Ridge()."

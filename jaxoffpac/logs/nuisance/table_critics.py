@@ -1,6 +1,7 @@
-"""Critics with one number for each state and action, and for each step of a fixed horizon.
+"""Tabular critics: one number for each state and action, and for each step of a fixed horizon.
 
-A table is fitted to the very rows that it scores, since its effect on their errors is known.
+A table is not cross-fitted. Each row's leverage h is known, so its residual is divided by
+sqrt(1 - h) instead, as in the HC2 variance (MacKinnon and White, 1985).
 """
 
 import dataclasses
@@ -59,7 +60,7 @@ class Cells(NamedTuple):
             log.sampling_weights,
             log.missing,
             log.censored,
-            # The logging policy is valued with a single action.
+            # The behaviour policy is valued with a single action.
             log.actions if decisions.num_actions == 1 else None,
         )
         return cls(rows, target.table[index], cells)
@@ -182,5 +183,5 @@ def _coverage(counts: np.ndarray, found: Solution, unobserved: float) -> Coverag
     )
     policy = np.r_[uncovered, (1 - uncovered) * policy[1:]]
     support = {"rows": [*SUPPORT_BANDS], "logged": logged.tolist(), "policy": policy.tolist()}
-    # By Good and Turing, the logging policy itself would stray as often as a pair is lone.
+    # The Good-Turing estimate of the behaviour policy's own uncovered share: pairs with one row.
     return Coverage(uncovered, float(logged[1]), support)

@@ -31,7 +31,7 @@ TRUTHS = ("0", "1"), ("false", "true"), ("no", "yes"), ("No", "Yes")
 
 
 @runtime_checkable
-class Estimator(Protocol):
+class FittedClassifier(Protocol):
     """A fitted classifier, with scikit-learn's interface."""
 
     def predict(self, inputs: Any, /) -> Any: ...
@@ -77,7 +77,7 @@ def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> RowFunction:
         found = own[folded(names[number])]
         if isinstance(found, Policy):
             return found.act(frame)
-        if isinstance(found, Estimator):
+        if isinstance(found, FittedClassifier):
             return classifier_rule(found, decisions.log.at_stage(number))(frame)
         return found(frame) if callable(found) else found
 

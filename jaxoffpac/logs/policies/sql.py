@@ -25,7 +25,6 @@ from jaxoffpac.logs.predict import (
     Leaf,
     Question,
     Schema,
-    Split,
     Tree,
     narrowed,
 )
@@ -52,20 +51,18 @@ def case_expression(
     actions = [text.removesuffix(".0") if whole else _literal(text) for text in texts]
 
     def expression(tree: Tree, indent: str) -> str:
-        match tree:
-            case Leaf():
-                return actions[tree.action]
-            case Split():
-                inner, question = indent + INDENT, tree.question
-                name, header = schema.features[question.column], headers[question.column]
-                if form := schema.date_form(name):
-                    condition = _about_dates(question, header, form)
-                else:
-                    stored, labels = storage[question.column], schema.categories_of(name)
-                    condition = _condition(question, header, stored, labels, inner + INDENT)
-                yes, no = (expression(each, inner) for each in (tree.yes, tree.no))
-                lines = "CASE", f"WHEN {condition}", f"THEN {yes}", f"ELSE {no}"
-                return f"\n{inner}".join(lines) + f"\n{indent}END"
+        if isinstance(tree, Leaf):
+            return actions[tree.action]
+        inner, question = indent + INDENT, tree.question
+        name, header = schema.features[question.column], headers[question.column]
+        if form := schema.date_form(name):
+            condition = _about_dates(question, header, form)
+        else:
+            stored, labels = storage[question.column], schema.categories_of(name)
+            condition = _condition(question, header, stored, labels, inner + INDENT)
+        yes, no = (expression(each, inner) for each in (tree.yes, tree.no))
+        lines = "CASE", f"WHEN {condition}", f"THEN {yes}", f"ELSE {no}"
+        return f"\n{inner}".join(lines) + f"\n{indent}END"
 
     found = expression(tree, "")
     return found if any(tree.questions()) else f"CASE WHEN 1 = 1 THEN {found} END"

@@ -51,11 +51,11 @@ class TablePolicy(Policy, TableRule):
             raise InputError(f"The policy is past the limit of {MAX_PAIRS:,} pairs.")
         columns.refuse_misspellings(table, schema)
         stated = "probability" in table
-        chances = table.numbers("probability") if stated else np.ones(table.rows)
-        if (chances < 0).any():
-            hint = " Are these log-probabilities? Give probabilities." * bool(chances.max() <= 0)
-            raise table.fault("probability", int(chances.argmin()), f", which is negative.{hint}")
-        probs = np.bincount(states * shape[1] + actions, chances, np.prod(shape)).reshape(shape)
+        cells = table.numbers("probability") if stated else np.ones(table.rows)
+        if (cells < 0).any():
+            hint = " Are these log-probabilities? Give probabilities." * bool(cells.max() <= 0)
+            raise table.fault("probability", int(cells.argmin()), f", which is negative.{hint}")
+        probs = np.bincount(states * shape[1] + actions, cells, np.prod(shape)).reshape(shape)
         totals = probs.sum(1)
         if (wrong := np.abs(totals - 1) > ROUNDING).any():
             state = int(wrong.argmax())

@@ -59,7 +59,7 @@ def _of_any_kind(policy: Any, decisions: Decisions) -> TargetPolicy:
         return functions.target_of_function(functions.by_stage(policy, decisions), decisions)
     if isinstance(policy, pd.Series):
         return functions.target_of_function(lambda _: policy, decisions)
-    if isinstance(policy, functions.Estimator):
+    if isinstance(policy, functions.FittedClassifier):
         policy = functions.classifier_rule(policy, decisions.log)
     if callable(policy):
         return functions.target_of_function(policy, decisions)
@@ -115,7 +115,7 @@ def _of_stages(policy: StagedPolicy, decisions: Decisions) -> TargetPolicy:
 
 
 def target_by_stage(rules: Mapping[int, Policy], decisions: Decisions) -> TargetPolicy:
-    """A stage that has no rule is left to the logging policy."""
+    """A stage that has no rule is left to the behaviour policy."""
     log, parts = decisions.log, []
     numbers = stage_numbers(log.schema, decisions.places)
     for number in np.unique(numbers).tolist():

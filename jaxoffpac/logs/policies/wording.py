@@ -1,6 +1,6 @@
 """A tree as rules for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxoffpac.logs.data.dates import readable
 from jaxoffpac.logs.predict import Leaf, Question, Schema, Split, Tree
@@ -12,28 +12,23 @@ DATE_VERBS = {"<=": "is no later than", ">": "is after"}
 
 
 def in_words(tree: Tree, schema: Schema) -> str:
-    match tree:
-        case Leaf():
-            return f"Always {_choice(tree, schema)}."
-        case Split():
-            return "\n".join(_lines(tree, schema, "If"))
+    if isinstance(tree, Leaf):
+        return f"Always {_choice(tree, schema)}."
+    return "\n".join(_lines(tree, schema, "If"))
 
 
 def _lines(split: Split, schema: Schema, opening: str) -> Iterator[str]:
     yield from _branch(f"{opening} {_condition(split.question, schema)}:", split.yes, schema)
-    match split.no:
-        case Leaf():
-            yield from _branch("Otherwise:", split.no, schema)
-        case Split():
-            yield from _lines(split.no, schema, "Otherwise, if")
+    if isinstance(split.no, Leaf):
+        yield from _branch("Otherwise:", split.no, schema)
+    else:
+        yield from _lines(split.no, schema, "Otherwise, if")
 
 
 def _branch(heading: str, tree: Tree, schema: Schema) -> list[str]:
-    match tree:
-        case Leaf():
-            return [f"{heading} {_choice(tree, schema)}"]
-        case Split():
-            return [heading, *(INDENT + line for line in _lines(tree, schema, "If"))]
+    if isinstance(tree, Leaf):
+        return [f"{heading} {_choice(tree, schema)}"]
+    return [heading, *(INDENT + line for line in _lines(tree, schema, "If"))]
 
 
 def _choice(leaf: Leaf, schema: Schema) -> str:
@@ -49,9 +44,8 @@ def _condition(question: Question, schema: Schema) -> str:
         values = [readable(value, form) for value in question.values]
     else:
         values = [numeral(value) for value in question.values]
-    listed = " or ".join(filter(None, [", ".join(values[:-1]), *values[-1:]]))
     verbs = VERBS | (DATE_VERBS if schema.date_form(name) else {})
-    return f"{shown} {verbs[question.kind]} {listed}".rstrip()
+    return f"{shown} {verbs[question.kind]} {listing(values, 'or')}".rstrip()
 
 
 def numeral(value: float) -> str:
@@ -66,3 +60,7 @@ def _quoted(label: str) -> str:
 
 def stage_title(schema: Schema, number: int) -> str:
     return f"Stage {number + 1}, {schema.stages[number].action}"
+
+
+def listing(words: Sequence[str], conjunction: str = "and") -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

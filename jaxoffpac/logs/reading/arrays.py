@@ -138,7 +138,7 @@ def episodes_frame(
 
 def side_by_side(values: Any) -> ArrayLike:
     """The arrays of a Dict or Tuple space, as the columns of one."""
-    if hasattr(values, "keys") and not hasattr(values, "shape"):
+    if isinstance(values, Mapping):
         parts = [side_by_side(values[key]) for key in sorted(values)]
     elif isinstance(values, tuple) and not all(map(np.isscalar, values)):
         parts = [side_by_side(part) for part in values]
@@ -255,7 +255,7 @@ def _find_dropped_timeouts(
 def _parts(space: "Space") -> list["Space"]:
     if not (inner := getattr(space, "spaces", None)):
         return [space]
-    spaces = inner.values() if hasattr(inner, "values") else inner
+    spaces = inner.values() if isinstance(inner, Mapping) else inner
     return [part for each in spaces for part in _parts(each)]
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import decimal
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -19,33 +19,8 @@ from jaxoffpac.logs.reading.dates import Moments
 from jaxoffpac.logs.reading.numerals import Readings
 
 TEXT = pa.large_string()
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-
-
-class Cells(Protocol):
-    def __len__(self) -> int: ...
-
-    def take(self, rows: np.ndarray) -> "Cells": ...
-
-    def written(self) -> "Written":
-        """The cells as text."""
-        ...
-
-    def readings(self) -> Readings:
-        """The cells as numbers."""
-        ...
-
-    def among(self, words: tuple[str, ...]) -> np.ndarray:
-        """The cells that are empty, or one of `words` in any case."""
-        ...
-
-    def exact(self) -> Moments | None:
-        """The cells as integers, if all are integers or all are typed times."""
-        ...
-
-    def entries(self) -> list[pa.ChunkedArray]:
-        """A column for each entry, if the cells are equally long lists."""
-        ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +76,7 @@ class Written:
         return Written(self.texts.filter(used), places[codes], values)
 
     def written(self) -> Self:
+        """The cells as text."""
         return self
 
     def distinct(self) -> "Written":
@@ -109,19 +85,23 @@ class Written:
         return Written(coded.dictionary, coded.indices.to_numpy()[self.codes])
 
     def readings(self) -> Readings:
+        """The cells as numbers."""
         found = numerals.read(self.texts)
         if (values := self.values) is not None:
             found = Readings(*(np.where(np.isnan(values), read, values) for read in found))
         return found.take(self.codes)
 
     def among(self, words: tuple[str, ...]) -> np.ndarray:
+        """The cells that are empty, or one of `words` in any case."""
         return numerals.among(self.texts, ("", *words))[self.codes]
 
     def exact(self) -> Moments | None:
+        """The cells as integers, if all are integers or all are typed times."""
         whole = numerals.whole(self.texts)
         return None if whole is None else Moments(whole[self.codes])
 
     def entries(self) -> list[pa.ChunkedArray]:
+        """A column for each entry, if the cells are equally long lists."""
         return []
 
 
@@ -176,11 +156,15 @@ class Typed:
         return None
 
     def entries(self) -> list[pa.ChunkedArray]:
-        if not hasattr(self.array.type, "value_field"):
+        if not isinstance(self.array.type, LISTS):
             return []
         lengths = pc.list_value_length(self.array).unique().drop_null().to_pylist()
         size = lengths[0] if len(lengths) == 1 else 0
         return [pc.list_element(self.array, place) for place in range(size)]
+
+
+Cells = Written | Typed
+"""Text is parsed once for each distinct cell, and typed values not at all. Both offer the same."""
 
 
 class RawColumn(NamedTuple):
@@ -208,15 +192,11 @@ class Sheet(NamedTuple):
 
 
 def as_text(cell: object) -> str:
-    match cell:
-        case None:
-            return ""
-        case bool() | np.bool_():
-            return str(cell).lower()
-        case bytes():
-            return cell.decode(errors="backslashreplace")
-        case _:
-            return str(cell).encode(errors="backslashreplace").decode()
+    if isinstance(cell, bool | np.bool_):
+        return str(cell).lower()
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell).encode(errors="backslashreplace").decode()
 
 
 def _as_number(cell: object) -> float | None:

@@ -82,7 +82,7 @@ def with_masks(log: Log, allowed: np.ndarray, found: Sequence[Restriction]) -> L
 
 
 def with_columns(log: Log, source: Table, names: Sequence[str]) -> Log:
-    """What limits the actions has swayed them, so it must be adjusted for."""
+    """What limits the actions has influenced them, so it must be adjusted for."""
     if not names:
         return log
     if log.schema.stages:

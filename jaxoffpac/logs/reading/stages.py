@@ -40,11 +40,9 @@ def read_trial(table: Table, layout: Layout, assumptions: list[str], undecided: 
     source, people = table, np.arange(table.rows)
     weights = outcomes.read_weights(table, layout, people)
     if weights is not None:
-        table, undecided, weights = (
-            table.take(weights > 0),
-            undecided[weights > 0],
-            weights[weights > 0],
-        )
+        table = table.take(weights > 0)
+        undecided = undecided[weights > 0]
+        weights = weights[weights > 0]
     final = np.ones(table.rows, bool)
     rewards, missing, filled = outcomes.read_rewards(table, layout, final, assumptions)
     blank = np.column_stack([table.among(stage.action, MISSING_WORDS) for stage in stages])

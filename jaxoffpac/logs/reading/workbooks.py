@@ -115,14 +115,10 @@ def _table(page: Worksheet, skip_rows: int, limit: int | None) -> Sheet:
 
 def _value(cell: Cell) -> Cell:
     """A workbook stores 3 as 3.0, a gap as empty text, and midnight as a bare date."""
-    match cell:
-        case "":
-            return None
-        case float() if cell.is_integer() and abs(cell) < 2**53:
-            return int(cell)
-        case datetime.datetime():
-            return cell.isoformat(" ")
-        case datetime.date():
-            return cell.isoformat()
-        case _:
-            return cell
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return int(cell)
+    if isinstance(cell, datetime.datetime):
+        return cell.isoformat(" ")
+    if isinstance(cell, datetime.date):
+        return cell.isoformat()
+    return None if cell == "" else cell

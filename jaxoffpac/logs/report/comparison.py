@@ -5,9 +5,10 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.logs.inference.conditions import MOST_LISTED, listing
+from jaxoffpac.logs.inference.conditions import MOST_LISTED
 from jaxoffpac.logs.inference.differences import Difference
 from jaxoffpac.logs.inference.intervals import Interval
+from jaxoffpac.logs.policies.wording import listing
 from jaxoffpac.logs.report import sections
 from jaxoffpac.logs.report.blocks import (
     BLUE,

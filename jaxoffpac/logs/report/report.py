@@ -9,7 +9,6 @@ from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.diagnostics.findings import IN_SAMPLE, Findings
 from jaxoffpac.logs.inference.behaviour import Behaviour
 from jaxoffpac.logs.inference.changes import Change
-from jaxoffpac.logs.inference.conditions import listing
 from jaxoffpac.logs.inference.estimates import Estimates
 from jaxoffpac.logs.inference.intervals import NEGLIGIBLE, TAIL, Interval
 from jaxoffpac.logs.inference.scores import extreme_errors
@@ -17,6 +16,7 @@ from jaxoffpac.logs.inference.sensitivity import UNTESTED, Sensitivity, sensitiv
 from jaxoffpac.logs.inference.subgroups import Group, explain
 from jaxoffpac.logs.learning.settings import Setting
 from jaxoffpac.logs.policies.policy import Policy
+from jaxoffpac.logs.policies.wording import listing
 from jaxoffpac.logs.report import sections
 from jaxoffpac.logs.report.blocks import Section
 from jaxoffpac.logs.report.reading import minor_assumptions, premises
