@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import tyro
 from common import RESULTS, save, true_return
-from logs_families import COLUMNS, Customers
 from neural_logs import cartpole_log, play, trained
 from scipy import stats
 from sklearn.linear_model import Ridge
@@ -22,6 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import jaxoffpac as jo
+from tests.logs.families import COLUMNS, Customers
 
 ESTIMATORS = "DR", "I", "II", "III"
 

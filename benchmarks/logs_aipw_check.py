@@ -4,7 +4,8 @@ import doubleml
 import numpy as np
 from common import save
 from logs_aipw import FOLDS, LOGISTIC, RIDGE, aipw, design
-from logs_families import Customers
+
+from tests.logs.families import Customers
 
 
 def main() -> None:

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 import tyro
 from common import RESULTS, save
-from logs_families import SOUND
 from tqdm import trange
 
 import jaxoffpac as jo
+from tests.logs.families import SOUND
 
 WORLDS = 10
 
@@ -68,7 +68,7 @@ def study(name: str, logs: int, first_world: int) -> dict[str, object]:
     return {"logs": logs, **found}
 
 
-def main(logs: int = 100, families: tuple[str, ...] = tuple(SOUND), world: int = 100) -> None:
+def main(logs: int = 100, families: tuple[str, ...] = tuple(SOUND), world: int = 300) -> None:
     fresh, stored = (
         {name: study(name, logs, world) for name in families},
         RESULTS / "logs_compare.json",

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import tyro
 from common import save
-from logs_families import ACTIONS, Customers
 
 import jaxoffpac as jo
+from tests.logs.families import ACTIONS, Customers
 
 FAMILIES = {
     "three steps": Customers(horizon=3, episodes=6_000, gamma=0.9),

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import save
-from logs_families import COLUMNS, Customers
 from scipy import stats
 
 import jaxoffpac as jo
+from tests.logs.families import COLUMNS, Customers
 
 WORLDS, FRESH = range(100, 110), 30_000
 FAMILIES = {

@@ -12,9 +12,9 @@ import time
 import numpy as np
 import pandas as pd
 from common import save
-from logs_families import Customers
 
 import jaxoffpac as jo
+from tests.logs.families import Customers
 
 SIZES = 10_000, 100_000, 1_000_000
 

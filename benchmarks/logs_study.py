@@ -2,7 +2,7 @@
 
     python benchmarks/logs_study.py [--logs 200] [--families NAME ...]
 
-The defaults were chosen on worlds 0 to 9. These are worlds 100 to 109. With `--families`, the
+The defaults were chosen on worlds below 300. These are worlds 300 to 309. With `--families`, the
 other families keep their stored figures.
 """
 
@@ -16,11 +16,11 @@ import pandas as pd
 import tyro
 from common import RESULTS, save
 from logs_aipw import aipw, design
-from logs_families import SOUND, Case
-from logs_pitfalls import FAMILIES, MENDABLE
 from tqdm import trange
 
 import jaxoffpac as jo
+from tests.logs.families import SOUND, Case
+from tests.logs.pitfalls import FAMILIES, MENDABLE
 
 WORLDS = 10
 
@@ -83,7 +83,7 @@ def targets(name: str, found: dict) -> dict[str, bool]:
     return met
 
 
-def main(logs: int = 200, families: tuple[str, ...] = tuple(FAMILIES), world: int = 100) -> None:
+def main(logs: int = 200, families: tuple[str, ...] = tuple(FAMILIES), world: int = 300) -> None:
     fresh, stored = (
         {name: study(name, logs, world) for name in families},
         RESULTS / "logs_study.json",

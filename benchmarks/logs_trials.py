@@ -16,11 +16,11 @@ import numpy as np
 import pandas as pd
 import tyro
 from common import RESULTS, save
-from logs_families import COLUMNS, Customers
 from tqdm import trange
 
 import jaxoffpac as jo
 from jaxoffpac.logs.data.log import Log
+from tests.logs.families import COLUMNS, Customers
 
 FRESH, WIDTH_LOGS = 10_000, 10
 

@@ -229,8 +229,8 @@ def test_the_command_names_policies_as_typed_and_keeps_them_text(tmp_path, monke
         assert each["low"] < each["estimate"] < each["high"]
     page = (tmp_path / "out" / "report.html").read_text("utf-8")
     assert '<img src="x"' not in page
-    assert "&lt;img src=&quot;x&quot;&gt; &amp;" in page
-    assert report["next_step"].replace("'", "&#x27;") in page[: page.index("</header>")]
+    assert "&lt;img src=&#34;x&#34;&gt; &amp;" in page
+    assert report["next_step"].replace("'", "&#39;") in page[: page.index("</header>")]
 
 
 def test_the_plot_draws_each_gain(offers):

@@ -67,7 +67,7 @@ def test_each_stage_gets_a_rule_that_looks_ahead(learned):
     assert report["value"]["low"] < value < report["value"]["high"] < report["logged"]["low"]
     assert report["gain_established"]
     assert (
-        "Lower &#x27;pain&#x27; is better"
+        "Lower &#39;pain&#39; is better"
         in (learned / "report.html").read_text().split("</header>")[0]
     )
     assert policy.stages["first"].needed == ["age"]

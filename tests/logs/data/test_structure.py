@@ -46,8 +46,8 @@ def test_a_horizon_is_where_episodes_terminate_together(lengths, last_row, horiz
 def test_places_hold_the_next_states_and_folds_keep_units_whole(lengths, last_row):
     log = log_of(lengths, last_row=last_row, unit="who")
     found = Decisions.of(log, 0.9, find_horizon(log))
-    np.testing.assert_array_equal(found.places.codes[found.ahead], log.next_states.codes)
-    np.testing.assert_array_equal(found.folds[found.ahead], found.folds[: len(log)])
+    np.testing.assert_array_equal(found.places.codes[found.next_places], log.next_states.codes)
+    np.testing.assert_array_equal(found.folds[found.next_places], found.folds[: len(log)])
     assert (pd.Series(found.folds[: len(log)]).groupby(log.unit_codes).nunique() == 1).all()
 
 

@@ -1,7 +1,6 @@
 """Logs on which a plain doubly robust estimate is sure of itself, and wrong."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import jaxoffpac as jo
 from jaxoffpac.logs.nuisance import cross_fitting
 from jaxoffpac.logs.nuisance.balancing import BalancedFunctions, FlowEquation, balance
+from tests.logs.pitfalls import MENDABLE, MISLEADING
 
 
 def holds(interval, truth):
@@ -194,10 +194,7 @@ def test_chunks_in_single_precision_give_the_same_report(monkeypatch):
 
 def test_a_small_study_of_pitfalls(monkeypatch):
     """One log of each family: `benchmarks/logs_study.py` has many."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    monkeypatch.setattr("logs_families.TRUTH_EPISODES", 40_000)
-    from logs_pitfalls import MENDABLE, MISLEADING
-
+    monkeypatch.setattr("tests.logs.families.TRUTH_EPISODES", 40_000)
     trusted, right = {}, {}
     for name, family in (MENDABLE | MISLEADING).items():
         case = dataclasses.replace(family, world=201).case(0)

@@ -10,9 +10,9 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression
 
 import jaxoffpac as jo
-from benchmarks.logs_families import FAMILIES
 from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.nuisance import cross_fitting
+from tests.logs.families import FAMILIES
 
 
 def holds(interval, truth):
@@ -134,7 +134,7 @@ def test_a_learner_that_cannot_serve(learner, message):
 @pytest.mark.exhaustive
 def test_a_small_study(monkeypatch):
     """One log of each family: `benchmarks/logs_study.py` has hundreds."""
-    monkeypatch.setattr("benchmarks.logs_families.TRUTH_EPISODES", 20_000)
+    monkeypatch.setattr("tests.logs.families.TRUTH_EPISODES", 20_000)
     found = {}
     # Families with one world and seed would share their rows, and so their bad luck.
     for number, (name, family) in enumerate(FAMILIES.items()):

@@ -1,6 +1,6 @@
 """Families of logs on which a plain doubly robust estimate is wrong.
 
-Most start from a family of `logs_families`, so their columns are mixed and their effects curved.
+Most start from a family of `families`, so their columns are mixed and their effects curved.
 """
 
 import dataclasses
@@ -8,9 +8,10 @@ import functools
 
 import numpy as np
 import pandas as pd
-from logs_families import ACTIONS, COLUMNS, SOUND, UNSOUND, Case, Chances, Customers, Labelled
 from scipy import special
 from sklearn.ensemble import ExtraTreesRegressor
+
+from tests.logs.families import ACTIONS, COLUMNS, SOUND, UNSOUND, Case, Chances, Customers, Labelled
 
 
 def censored(frame: pd.DataFrame, chances: np.ndarray, rng: np.random.Generator) -> pd.DataFrame:
