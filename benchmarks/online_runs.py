@@ -2,14 +2,55 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 
 import jaxoffpac as jo
 
 # No default was chosen on these seeds.
 FIRST_SEED = 200
+
+
+def cpu_time() -> float:
+    """That of this process and of those that it has started, such as the native loop's LLVM."""
+    children = psutil.Process().cpu_times()
+    return time.process_time() + children.children_user + children.children_system
+
+
+def timed(call: Callable[..., object], *arguments: object) -> float:
+    began = cpu_time()
+    call(*arguments)
+    return cpu_time() - began
+
+
+def swept(algorithm: jo.Algorithm, problem: object, seeds: int, steps: int, **options: Any) -> Any:
+    chosen = {"seeds": range(FIRST_SEED, FIRST_SEED + seeds), "progress": False}
+    with warnings.catch_warnings(action="ignore"):
+        return jo.sweep(algorithm, problem, steps=steps, **chosen | options)
+
+
+def trainer(algorithm: jo.Algorithm, problem: object, seeds: int, loop: str = "auto") -> Callable:
+    """A function that sweeps for some steps, with one record and no evaluation."""
+    options = {"evaluate": False, "loop": loop}
+    return lambda steps: swept(algorithm, problem, seeds, steps, record_every=steps, **options)
+
+
+def step_times(trainers: dict[str, Callable], seeds: int, steps: int, turns: int = 2) -> dict:
+    """Each trainer's CPU microseconds for a step of one seed, from the least of `turns` in turn.
+
+    The time is that of three times `steps` less that of `steps`, so no start-up cost is in it.
+    """
+    for train in trainers.values():
+        train(1)
+    times = [
+        [[timed(train, each) for each in (steps, 3 * steps)] for train in trainers.values()]
+        for _ in range(turns)
+    ]
+    longer = np.diff(np.min(times, 0)).ravel()
+    return dict(zip(trainers, (1e6 * longer / (2 * steps * seeds)).tolist(), strict=True))
 
 
 def environment(name: str) -> jo.Environment:
@@ -30,15 +71,10 @@ def measured(
 ) -> dict[str, Any]:
     """The mean `evaluation` at each record, and one seed's CPU time without compiling."""
 
-    def timed(records: list[int]) -> tuple[jo.SweepResult, float]:
-        began, chosen = time.process_time(), range(FIRST_SEED, FIRST_SEED + seeds)
-        options = {"seeds": chosen, "steps": records[-1], "record_every": records}
-        with warnings.catch_warnings(action="ignore"):
-            result = jo.sweep(algorithm, problem, progress=False, **options)
-        return result, time.process_time() - began
-
-    timed([1])
-    result, seconds = timed(records)
+    swept(algorithm, problem, seeds, 1)
+    began = cpu_time()
+    result = swept(algorithm, problem, seeds, records[-1], record_every=records)
+    seconds = cpu_time() - began
     returns = result.curves["evaluation"].values.astype(float)
     found = {
         "evaluation": dict(zip(map(str, records), returns.mean(0).tolist(), strict=True)),

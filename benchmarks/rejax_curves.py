@@ -1,0 +1,44 @@
+"""The learning curves of SAC, DQN and PPO, beside rejax's at the same settings.
+
+    uv run --with rejax python benchmarks/rejax_curves.py
+
+rejax gets observations with the same scaling. A time limit still looks terminal to it.
+"""
+
+import numpy as np
+from common import save
+from jaxoffpac.sweeps.intervals import student
+from online_runs import environment, swept
+from rejax_runs import SAME, Gymnax, Theirs
+
+SEEDS, RECORDS = 8, 5
+STEPS = {
+    "SAC": {"Pendulum-v1": 7_500, "Acrobot-v1": 7_500},
+    "DQN": {"CartPole-v1": 20_000, "Acrobot-v1": 20_000},
+    "PPO": {"CartPole-v1": 50_000, "Acrobot-v1": 50_000},
+}
+
+
+def main() -> None:
+    found, met = {}, {}
+    for kind, (algorithm, config) in SAME.items():
+        for name, steps in STEPS[kind].items():
+            problem = environment(name)
+            result = swept(algorithm, problem, SEEDS, steps, record_every=steps // RECORDS)
+            scaled = Gymnax(name, algorithm.prepare(problem).policy.scaling)
+            curves = {
+                "jaxoffpac": result.curves["evaluation"].values.astype(float),
+                "rejax": Theirs(kind, config, scaled, SEEDS).curves(steps, RECORDS),
+            }
+            ours, theirs = (np.array(student(each.T)) for each in curves.values())
+            label = f"{kind} on {name}"
+            found[label] = {"steps": steps, "jaxoffpac": ours.tolist(), "rejax": theirs.tolist()}
+            met[f"{label}: the intervals overlap"] = all(
+                (ours[1] <= theirs[2]) & (theirs[1] <= ours[2])
+            )
+            print(label, ours.round(), theirs.round(), sep="\n", flush=True)
+    save("rejax_curves", found, met)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What the comparisons with rejax 0.1.3 share: its runs, and the same settings in both libraries."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import flax.linen as nn
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import rejax
+from online_runs import FIRST_SEED
+from rejax.evaluate import evaluate
+
+import jaxoffpac as jo
+
+
+class Gymnax:
+    """A gymnax environment with the five results that rejax expects, and any `scaling`."""
+
+    def __init__(self, name: str, scaling: Callable = lambda x: x) -> None:
+        (self.inner, self.default_params), self.scaling = gymnax.make(name), scaling
+        self.action_space = self.inner.action_space
+        self.observation_space = self.inner.observation_space
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+    def reset(self, key: jax.Array, params: Any) -> tuple:
+        observation, state = self.inner.reset(key, params)
+        return self.scaling(observation), state
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> tuple:
+        observation, state, reward, *ends, _ = self.inner.step(key, state, action, params)
+        return self.scaling(observation), state, reward, jnp.logical_or(*ends), {}
+
+
+class Layers(nn.Module):
+    """The hidden layers of rejax's networks."""
+
+    activation: str
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        for _ in range(2):
+            inputs = getattr(nn, self.activation)(nn.Dense(64)(inputs))
+        return inputs
+
+
+RELU, SWISH, TANH = map(Layers, ("relu", "swish", "tanh"))
+# Each pair has the same networks, batches, updates and step sizes. The activations are rejax's.
+SAME = {
+    "SAC": (
+        jo.SAC(policy=RELU, q=RELU, buffer_size=10_000, warm_up=256, target_step=0.02),
+        {"buffer_size": 10_000, "fill_buffer": 256, "batch_size": 256, "polyak": 0.98}
+        | {"learning_rate": 0.001, "target_entropy_ratio": jo.SAC.entropy},
+    ),
+    "DQN": (
+        jo.DQN(q=SWISH, num_envs=10, updates_per_step=5, batch_size=100, buffer_size=10_000),
+        {"num_envs": 10, "num_epochs": 5, "batch_size": 100, "buffer_size": 10_000}
+        | {"learning_rate": 0.001, "fill_buffer": 1_000, "polyak": 0.98**5}
+        | {"total_timesteps": 100_000, "exploration_fraction": 0.1},
+    ),
+    "PPO": (
+        jo.PPO(policy=TANH, critic=TANH, num_envs=5, rollout_steps=100, epochs=5, batch_size=100),
+        {"agent_kwargs": {"activation": "tanh"}, "num_envs": 5, "num_steps": 100, "num_epochs": 5}
+        | {"num_minibatches": 5, "learning_rate": 0.001, "max_grad_norm": 0.5}
+        | {"normalize_rewards": True},
+    ),
+}
+
+
+class Theirs:
+    """Some seeds of one of rejax's algorithms, stepped under `vmap` as its `train` steps them."""
+
+    def __init__(self, kind: str, config: dict, environment: Gymnax, seeds: int) -> None:
+        agent = self.agent = getattr(rejax, kind).create(env=environment, **config)
+        self.per_round = agent.num_envs * getattr(agent, "num_steps", 1)
+        self.keys = jax.vmap(jax.random.key)(FIRST_SEED + jnp.arange(seeds))
+
+        def run(key: jax.Array, rounds: jax.Array) -> Any:
+            return jax.tree.leaves(self._advanced(agent.init_state(key), rounds))
+
+        self.program = jax.jit(jax.vmap(run, (0, None)))
+
+    def train(self, steps: int) -> None:
+        jax.block_until_ready(self.program(self.keys, -(-steps // self.per_round)))
+
+    def curves(self, steps: int, records: int) -> np.ndarray:
+        """(seeds, records): the mean return of the likeliest actions, over 16 episodes."""
+        agent, rounds = self.agent, steps // records // self.per_round
+
+        def record(state: Any, _: None) -> tuple[Any, jax.Array]:
+            state = self._advanced(state, rounds)
+            act = self._greedy(state)
+            return state, evaluate(act, state.rng, agent.env, agent.env_params, 16, 1_000)[1].mean()
+
+        def run(key: jax.Array) -> jax.Array:
+            return jax.lax.scan(record, agent.init_state(key), length=records)[1]
+
+        return np.asarray(jax.jit(jax.vmap(run))(self.keys), float)
+
+    def _advanced(self, state: Any, rounds: Any) -> Any:
+        return jax.lax.fori_loop(0, rounds, lambda _, now: self.agent.train_iteration(now), state)
+
+    def _greedy(self, state: Any) -> Callable:
+        agent = self.agent
+
+        def act(observation: jax.Array, key: jax.Array) -> jax.Array:
+            if agent.normalize_observations:
+                observation = agent.normalize_obs(state.obs_rms_state, observation)
+            if hasattr(state, "q_ts"):
+                return agent.agent.apply(state.q_ts.params, observation[None])[0].argmax()
+            if isinstance(agent, rejax.TD3):
+                return agent.actor.apply(state.actor_ts.params, observation[None])[0]
+            found = agent.actor.apply(
+                state.actor_ts.params, observation[None], method="_action_dist"
+            )
+            if agent.discrete:
+                return found.mode()[0]
+            if isinstance(agent, rejax.SAC):
+                return agent.actor.action_loc + agent.actor.action_scale * jnp.tanh(found.loc[0])
+            return jnp.clip(found.loc[0], *agent.actor.action_range)
+
+        return act
