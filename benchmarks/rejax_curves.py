@@ -7,7 +7,7 @@ rejax gets observations with the same scaling. A time limit still looks terminal
 
 import numpy as np
 from common import save
-from jaxoffpac.sweeps.intervals import student
+from jaxoffpac.sweeps.results.intervals import student
 from online_runs import environment, swept
 from rejax_runs import SAME, Gymnax, Theirs
 

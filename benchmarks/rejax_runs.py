@@ -1,4 +1,4 @@
-"""What the comparisons with rejax 0.1.3 share: its runs, and the same settings in both libraries."""
+"""What the comparisons with rejax 0.1.3 share: its runs, and the same settings in both."""
 
 from collections.abc import Callable
 from typing import Any, Self
