@@ -2,28 +2,38 @@
 
     uv run --with rejax python benchmarks/rejax_curves.py
 
-rejax gets observations with the same scaling. A time limit still looks terminal to it.
+Both get observations with the same scaling. A time limit looks terminal to rejax, so here it
+terminates an episode for both.
 """
 
 import numpy as np
 from common import save
+import jaxoffpac as jo
 from jaxoffpac.sweeps.results.intervals import student
 from online_runs import environment, swept
 from rejax_runs import SAME, Gymnax, Theirs
 
 SEEDS, RECORDS = 8, 5
 STEPS = {
-    "SAC": {"Pendulum-v1": 7_500, "Acrobot-v1": 7_500},
+    "SAC": {"Pendulum-v1": 7_500, "CartPole-v1": 7_500},
     "DQN": {"CartPole-v1": 20_000, "Acrobot-v1": 20_000},
     "PPO": {"CartPole-v1": 50_000, "Acrobot-v1": 50_000},
 }
+
+
+def terminating(problem: jo.Environment) -> jo.Environment:
+    def step(*arguments: object) -> tuple:
+        *outcome, terminated, truncated = problem.step(*arguments)
+        return *outcome, terminated | truncated, False
+
+    return jo.Environment(problem.reset, step, problem.actions)
 
 
 def main() -> None:
     found, met = {}, {}
     for kind, (algorithm, config) in SAME.items():
         for name, steps in STEPS[kind].items():
-            problem = environment(name)
+            problem = terminating(environment(name))
             result = swept(algorithm, problem, SEEDS, steps, record_every=steps // RECORDS)
             scaled = Gymnax(name, algorithm.prepare(problem).policy.scaling)
             curves = {
