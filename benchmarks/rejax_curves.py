@@ -8,10 +8,11 @@ terminates an episode for both.
 
 import numpy as np
 from common import save
-import jaxoffpac as jo
-from jaxoffpac.sweeps.results.intervals import student
 from online_runs import environment, swept
 from rejax_runs import SAME, Gymnax, Theirs
+
+import jaxoffpac as jo
+from jaxoffpac.sweeps.results.intervals import student
 
 SEEDS, RECORDS = 8, 5
 STEPS = {

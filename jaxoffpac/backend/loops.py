@@ -1,5 +1,6 @@
 """One step, repeated for many runs: by the native loop on a CPU, or else by XLA's."""
 
+import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
 
@@ -45,11 +46,12 @@ def scan_runs(
     span: Span,
     loop: Loop,
     platform: str,
+    tile: int | None = None,
 ) -> tuple[C, str]:
     """The carry after `span`, and a sentence that names the loop and says why it was chosen.
 
     `seeds`, `runs` and `carry` have a first axis of runs. `step` takes one run's share of the last
-    two, and `words` random words.
+    two, and `words` random words. XLA's loop takes one `tile` of runs after another.
     """
     reason = "as asked"
     if loop != "xla":
@@ -59,7 +61,11 @@ def scan_runs(
             reason = f"the native loop does not run {error}"
             if loop == "native":
                 raise InputError(f"loop is 'native', but {reason}. Use loop='auto'.") from error
-    return _with_xla(step, words, seeds, runs, carry, span, platform), f"xla: {reason}"
+
+    def advance(seeds: ArrayLike, runs: R, carry: C) -> C:
+        return _with_xla(step, words, seeds, runs, carry, span, platform)
+
+    return _by_tiles(advance, tile or jnp.size(seeds), seeds, runs, carry), f"xla: {reason}"
 
 
 def noise_bytes(words: int, platform: str) -> int:
@@ -69,6 +75,20 @@ def noise_bytes(words: int, platform: str) -> int:
 
 def _drawn_ahead(words: int, platform: str) -> bool:
     return words < WORDS_DRAWN_ALONE.get(platform, WORDS_DRAWN_ALONE["accelerator"])
+
+
+def _by_tiles(advance: Callable[..., C], tile: int, seeds: ArrayLike, runs: object, carry: C) -> C:
+    def take_tile(number: Array, carry: C) -> C:
+        first = number * tile
+        own = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, first, tile), (seeds, runs, carry)
+        )
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return jax.tree.map(put, carry, advance(*own))
+
+    if (tiles := jnp.size(seeds) // tile) == 1:
+        return advance(seeds, runs, carry)
+    return jax.lax.fori_loop(0, tiles, take_tile, carry)
 
 
 def _with_xla(

@@ -205,26 +205,15 @@ def advance(layout: Layout, job: Job, runs: Run, carry: Carry, span: Span) -> tu
     It reuses the memory of `carry`, which the caller must not read again.
     """
 
-    def advance_tile(job: Job, span: Span, runs: Run, carry: Carry) -> Carry:
+    def advance_runs(job: Job, span: Span, runs: Run, carry: Carry) -> Carry:
         words = noise_size(job, jax.tree.map(lambda leaf: leaf[0], runs))
         given = words, runs.seed, runs, carry, span, layout.loop, jax.default_backend()
-        carry, sentence = scan_runs(functools.partial(step, job), *given)
+        carry, sentence = scan_runs(functools.partial(step, job), *given, tile=layout.tile)
         sentences.append(sentence)
         return carry
 
     def on_device(shared: tuple[Job, Span], each: tuple[Run, Carry]) -> Carry:
-        def take_tile(number: Array, carry: Carry) -> Carry:
-            first = number * layout.tile
-            own = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, first, layout.tile), (each[0], carry)
-            )
-            stepped = _without_mesh(advance_tile, *shared, *own)
-            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
-            return jax.tree.map(put, carry, stepped)
-
-        if (tiles := len(each[0].seed) // layout.tile) == 1:
-            return _without_mesh(advance_tile, *shared, *each)
-        return jax.lax.fori_loop(0, tiles, take_tile, each[1])
+        return _without_mesh(advance_runs, *shared, *each)
 
     sentences: list[str] = []
     return _over_devices(layout.mesh, on_device)((job, span), (runs, carry)), Fixed(sentences[0])

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxoffpac.backend.loops import Loop, noise_bytes
-from jaxoffpac.backend.native.loop import FEWEST_IN_LANES
 from jaxoffpac.backend.native.tensors import VECTOR
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import devices
@@ -17,7 +16,7 @@ from jaxoffpac.sweeps.loop import Job, Layout
 # Twice a core's cache, since a step never has all its scratch in use at once.
 CPU_CACHE_BYTES = 2**21
 CPU_MAX_TILE = 512
-MOST_PADDING = 0.25
+MOST_PADDING = 0.1
 MEASURE_BYTES = 2**27
 # A step's input and output, the policy in a record, and the copy that the host takes.
 STATE_COPIES = 4
@@ -70,8 +69,7 @@ def _cpu_tile(runs: int, bytes_per_run: int) -> int:
     """As many runs as stay in cache, in whole vectors where that wastes little."""
     tile = _even_share(runs, int(np.clip(CPU_CACHE_BYTES // bytes_per_run, 1, CPU_MAX_TILE)))
     whole = math.ceil(tile / VECTOR) * VECTOR
-    in_lanes = tile >= FEWEST_IN_LANES and VECTOR * bytes_per_run <= 2 * CPU_CACHE_BYTES
-    return whole if in_lanes and -runs % whole <= MOST_PADDING * runs else tile
+    return whole if whole <= 2 * tile and -runs % whole <= MOST_PADDING * runs else tile
 
 
 def _even_share(total: int, most: int) -> int:

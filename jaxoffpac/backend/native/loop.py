@@ -95,14 +95,14 @@ def scan(
         return list(call(*state, *(found[value] for value in handed), count)[:-1])
 
     lasting = given([value for value in handed if value not in timed], ticks)
-    first = [_words(_grouped(jnp.moveaxis(leaf, 0, -1), lanes)) for leaf in carry]
+    first = [_words(_grouped(leaf, lanes)) for leaf in carry]
     last = jax.lax.fori_loop(0, -(-jnp.asarray(steps) // BLOCK), take_block, first)
     last = [
         jax.random.wrap_key_data(x, impl="threefry2x32") if _is_key(like) else x
         for x, like in zip(last, carry, strict=True)
     ]
     layout = "one run at a time" if lanes == 1 else f"{lanes} runs in each vector"
-    return [jax.lax.collapse(jnp.moveaxis(leaf, -1, 1), 0, 2)[:runs] for leaf in last], layout
+    return [_ungrouped(leaf, lanes, runs) for leaf in last], layout
 
 
 class Kernel:
@@ -178,11 +178,16 @@ def _words(array: Array) -> Array:
 
 
 def _grouped(array: Array, lanes: int) -> Array:
-    """From (..., runs) to (groups, ..., lanes). Copies of the last run fill the last group."""
-    if spare := -array.shape[-1] % lanes:
-        copies = jnp.broadcast_to(array[..., -1:], (*array.shape[:-1], spare))
-        array = jnp.concatenate([array, copies], -1)
-    return jnp.moveaxis(array.reshape(*array.shape[:-1], -1, lanes), -2, 0)
+    """From (runs, ...) to (groups, ..., lanes). Copies of the last run fill the last group."""
+    if lanes == 1:
+        return array
+    if spare := -len(array) % lanes:
+        array = jnp.concatenate([array, jnp.broadcast_to(array[-1], (spare, *array.shape[1:]))])
+    return jnp.moveaxis(array.reshape(-1, lanes, *array.shape[1:]), 1, -1)
+
+
+def _ungrouped(array: Array, lanes: int, runs: int) -> Array:
+    return array if lanes == 1 else jax.lax.collapse(jnp.moveaxis(array, -1, 1), 0, 2)[:runs]
 
 
 def _bytes(buffer: Buffer) -> int:

@@ -54,7 +54,7 @@ class Stages(NamedTuple):
     def beforehand(
         self, values: list[Value], settings: Arrays, ticks: Arrays
     ) -> dict[Value, Array]:
-        """Each value, with a first axis of steps if it is timed and a last of runs if apart."""
+        """Each value, with a first axis of runs if it is apart, and then of steps if timed."""
         apart, timed, found = self.apart, self.timed, {}
         for own, ticking in (False, False), (False, True), (True, False), (True, True):
             group = [x for x in values if (x in apart, x in timed) == (own, ticking)]
@@ -62,7 +62,7 @@ class Stages(NamedTuple):
             if ticking and group:
                 function = jax.vmap(function, (None, 0))
             if own and group:
-                function = jax.vmap(function, (0, None), -1)
+                function = jax.vmap(function, (0, None))
             found |= zip(group, function(settings, ticks), strict=True)
         return found
 
