@@ -5,6 +5,7 @@
 The plugin has to be of JAX's own version. The count says nothing about a kernel's speed.
 """
 
+import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -49,38 +50,55 @@ RUNS = 256, 4_096
 ALGORITHMS = {"two_timescale": jo.TwoTimescale(), "dr_offpac": jo.DROffPAC()}
 
 
-def loops(function: Callable, device: jax.Device, *arguments: object) -> list[int]:
-    """The kernels in the body of each loop that holds no other, in descending order."""
+def compiled(function: Callable, device: jax.Device, *arguments: object) -> str:
     there = jax.sharding.SingleDeviceSharding(device)
-    shapes = jax.eval_shape(lambda: arguments)
+    shapes = jax.eval_shape(lambda *given: given, *arguments)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), shapes)
-    text = jax.jit(function).lower(*placed).compile({"xla_gpu_autotune_level": 0}).as_text() or ""
-    names = re.findall(r" while\(.*?body=(%[\w.-]+)", text)
-    bodies = [text.partition(f"\n{name} ")[2].partition("\n}")[0] for name in names]
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        lowered = jax.jit(function).lower(*placed)
+    return lowered.compile({"xla_gpu_autotune_level": 0}).as_text() or ""
+
+
+def body_of(name: str, text: str) -> str:
+    return text.partition(f"\n{name} ")[2].partition("\n}")[0]
+
+
+def loops(text: str) -> list[int]:
+    """The kernels in the body of each loop that holds no other, in descending order."""
+    bodies = [body_of(name, text) for name in re.findall(r" while\(.*?body=(%[\w.-]+)", text)]
     inner = (body for body in bodies if " while(" not in body)
     return sorted(
         (sum(body.count(f" {kind}(") for kind in LAUNCHES) for body in inner), reverse=True
     )
 
 
+def sweep_text(algorithm: jo.Algorithm, source: object, size: int, device: jax.Device) -> str:
+    """The program in which a sweep of `size` runs takes its steps."""
+    job = loop.Job(algorithm, source, ()).traceable()
+    runs = loop.Run(np.arange(size, dtype=np.uint32), {})
+    carry = jax.eval_shape(jax.vmap(loop.first_carry, (None, 0)), job, runs)
+    layout = loop.Layout(jax.sharding.Mesh([device], loop.RUN_AXIS), size, "xla", True)
+    advance = inspect.unwrap(loop.advance)
+    given = job, runs, carry, Span(Clock.at(0), np.int32(1))
+    return compiled(lambda *x: advance(layout, *x)[0], device, *given)
+
+
+def h100() -> jax.Device:
+    jax.config.update("jax_platforms", "cpu")
+    options = {"target_config": H100, "topology": "1x1x1"}
+    return topologies.get_topology_desc("h100", "cuda", **options).devices[0]
+
+
 def count(algorithm: jo.Algorithm, size: int, device: jax.Device) -> dict[str, int]:
-    source, seeds = (
-        algorithm.prepare(jo.problems.garnet(64, 4, 4)),
-        np.arange(size, dtype=np.uint32),
-    )
-    job, runs = loop.Job(algorithm, source, ()).traceable(), loop.Run(seeds, {})
-    layout = loop.Layout(jax.sharding.Mesh([jax.devices()[0]], loop.RUN_AXIS), size, "xla", True)
-    carry = loop.start(layout, job, runs)
-    layout = layout._replace(mesh=jax.sharding.Mesh([device], loop.RUN_AXIS))
+    source, seeds = algorithm.prepare(jo.problems.garnet(64, 4, 4)), np.arange(size)
+    state = jax.vmap(lambda seed: algorithm.init(jax.random.key(seed), source))(seeds)
 
     def plain(source: object, state: object, noise: Noise) -> object:
         return jax.lax.scan(lambda *given: algorithm.step(*given, source), state, noise)[0]
 
     noise = jax.vmap(lambda seed: jo.draw_noise(seed, 8, algorithm.noise_size(source)))(seeds)
-    with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        given = job, runs, carry, Span(Clock.at(0), np.int32(1))
-        found = loops(lambda *x: loop.advance(layout, *x)[0], device, *given)
-        vmapped = loops(jax.vmap(plain, (None, 0, 0)), device, source, carry.state, noise)[0]
+    found = loops(sweep_text(algorithm, source, size, device))
+    vmapped = loops(compiled(jax.vmap(plain, (None, 0, 0)), device, source, state, noise))[0]
     # One loop takes whole blocks of steps and another the rest. Any third is a serial operation.
     return {
         "per_step": found[0],
@@ -92,11 +110,7 @@ def count(algorithm: jo.Algorithm, size: int, device: jax.Device) -> dict[str, i
 def main() -> None:
     if deterministic := "--deterministic" in sys.argv:
         jo.use_deterministic_ops()
-    jax.config.update("jax_platforms", "cpu")
-    (device,) = topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100, topology="1x1x1"
-    ).devices
-    found = {}
+    device, found = h100(), {}
     for name, algorithm in ALGORITHMS.items():
         counts = [count(algorithm, size, device) for size in RUNS]
         found[name] = {key: max(each[key] for each in counts) for key in counts[0]}

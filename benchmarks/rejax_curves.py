@@ -37,9 +37,10 @@ def main() -> None:
             problem = terminating(environment(name))
             result = swept(algorithm, problem, SEEDS, steps, record_every=steps // RECORDS)
             scaled = Gymnax(name, algorithm.prepare(problem).policy.scaling)
+            peer = Theirs(kind, config, scaled, SEEDS)
             curves = {
                 "jaxoffpac": result.curves["evaluation"].values.astype(float),
-                "rejax": Theirs(kind, config, scaled, SEEDS).curves(steps, RECORDS),
+                "rejax": peer.curves(steps // RECORDS // peer.per_round, RECORDS),
             }
             ours, theirs = (np.array(student(each.T)) for each in curves.values())
             label = f"{kind} on {name}"

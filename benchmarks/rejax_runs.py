@@ -47,6 +47,7 @@ class Layers(nn.Module):
         return inputs
 
 
+MOST_RECORDS = 100
 RELU, SWISH, TANH = map(Layers, ("relu", "swish", "tanh"))
 # Each pair has the same networks, batches, updates and step sizes. The activations are rejax's.
 SAME = {
@@ -78,27 +79,25 @@ class Theirs:
         self.per_round = agent.num_envs * getattr(agent, "num_steps", 1)
         self.keys = jax.vmap(jax.random.key)(FIRST_SEED + jnp.arange(seeds))
 
-        def run(key: jax.Array, rounds: jax.Array) -> Any:
-            return jax.tree.leaves(self._advanced(agent.init_state(key), rounds))
+        def run(key: jax.Array, rounds: jax.Array, records: jax.Array, horizon: jax.Array) -> Any:
+            def record(at: jax.Array, carry: tuple) -> tuple:
+                state = self._advanced(carry[0], rounds)
+                given = state.rng, environment, agent.env_params, 16, horizon
+                return state, carry[1].at[at].set(evaluate(self._greedy(state), *given)[1].mean())
 
-        self.program = jax.jit(jax.vmap(run, (0, None)))
+            first = agent.init_state(key), jnp.zeros(MOST_RECORDS)
+            return jax.lax.fori_loop(0, records, record, first)[1]
+
+        # Its lengths are data, so one program serves for timing and for learning.
+        self.program = jax.jit(jax.vmap(run, (0, None, None, None)))
 
     def train(self, steps: int) -> None:
-        jax.block_until_ready(self.program(self.keys, -(-steps // self.per_round)))
+        """With an evaluation of one step."""
+        self.program(self.keys, -(-steps // self.per_round), 1, 1).block_until_ready()
 
-    def curves(self, steps: int, records: int) -> np.ndarray:
-        """(seeds, records): the mean return of the likeliest actions, over 16 episodes."""
-        agent, rounds = self.agent, steps // records // self.per_round
-
-        def record(state: Any, _: None) -> tuple[Any, jax.Array]:
-            state = self._advanced(state, rounds)
-            act = self._greedy(state)
-            return state, evaluate(act, state.rng, agent.env, agent.env_params, 16, 1_000)[1].mean()
-
-        def run(key: jax.Array) -> jax.Array:
-            return jax.lax.scan(record, agent.init_state(key), length=records)[1]
-
-        return np.asarray(jax.jit(jax.vmap(run))(self.keys), float)
+    def curves(self, rounds: int, records: int) -> np.ndarray:
+        """(seeds, records): after every `rounds`, the likeliest actions' return in 16 episodes."""
+        return np.asarray(self.program(self.keys, rounds, records, 1_000), float)[:, :records]
 
     def _advanced(self, state: Any, rounds: Any) -> Any:
         return jax.lax.fori_loop(0, rounds, lambda _, now: self.agent.train_iteration(now), state)
