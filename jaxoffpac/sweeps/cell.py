@@ -37,6 +37,8 @@ _first_step = jax.jit(loop.first_step)
 @dataclass(frozen=True)
 class Cell:
     case: Case
+    problem: object
+    """The case's problem as `prepare` got it: an environment is identified."""
     design: Design
     job: Job
     exact: Exact | None
@@ -70,7 +72,8 @@ class Cell:
         jobs = list(map(job, cases))
         seen = first.environment if isinstance(getattr(first, first.role), Environment) else None
         actor = Actor.of([each.source.policy for each in jobs], seen)
-        return cls(case, design, jobs[0], exact, measure, Variants.of(jobs, index), actor)
+        variants = Variants.of(jobs, index)
+        return cls(case, first.problem, design, jobs[0], exact, measure, variants, actor)
 
     def runs(self, indices: np.ndarray) -> Run:
         """The runs at the given places of the flattened grid, in which seeds vary fastest."""
@@ -146,7 +149,7 @@ class Cell:
 
     def _with_warnings(self, outcome: Outcome) -> Outcome:
         means = outcome.curves.get("reward")
-        found = rewards.unvarying(self.case.algorithm, self.case.problem, means)
+        found = rewards.unvarying(self.case.algorithm, self.problem, means)
         if self.store:
             notes = migrations.notes(self.case.algorithm, self.store.begun_in)
             found |= dict.fromkeys(notes, np.array(True))

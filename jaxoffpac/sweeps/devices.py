@@ -89,20 +89,20 @@ def shard(tree: T, mesh: Mesh, size: int) -> T:
     """Split stacked runs over the devices, repeating the last one until there are `size`."""
 
     def place(leaf: np.ndarray) -> jax.Array:
-        padded = leaf[np.minimum(np.arange(size), len(leaf) - 1)]
+        padded = leaf if len(leaf) == size else leaf[np.minimum(np.arange(size), len(leaf) - 1)]
         return _put(padded, mesh, PartitionSpec(RUN_AXIS))
 
     return jax.tree.map(place, tree)
 
 
 def fetch(tree: T, size: int) -> T:
-    """The first `size` stacked runs, as NumPy arrays on every host; keys as their data."""
+    """The first `size` stacked runs, as read-only NumPy arrays on every host; keys as data."""
 
     def get(leaf: jax.Array) -> np.ndarray:
         leaf = without_keys(leaf)
         if not leaf.is_fully_addressable:
             leaf = multihost_utils.process_allgather(leaf, tiled=True)
-        return np.array(leaf)[:size]
+        return np.asarray(leaf)[:size]
 
     return jax.tree.map(get, tree)
 

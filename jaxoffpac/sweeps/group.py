@@ -21,8 +21,8 @@ from jaxoffpac.sweeps.results.result import Outcome
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the dispatch.
 CHUNK_SECONDS = 0.5
-# Every chunk copies the states, which a CPU does slowly. Replay buffers need longer to hide that.
-CPU_BYTES_PER_CHUNK_SECOND, MAX_CHUNK_SECONDS = 2e7, 8.0
+# On a CPU a chunk moves each tile's states in and out. Replay buffers need longer to hide that.
+CPU_BYTES_PER_CHUNK_SECOND, MAX_CHUNK_SECONDS = 1e8, 8.0
 FIRST_CHUNK_STEPS, MAX_CHUNK_STEPS = 128, 2**30
 
 
@@ -38,15 +38,9 @@ class Group:
         self.runs = devices.shard(runs, plan.layout.mesh, plan.padded)
         self.carry = loop.start(plan.layout, job, self.runs)
         self.step, self._steps = 0, FIRST_CHUNK_STEPS
-        # It is traced in this thread, which may have JAX settings of its own. It compiles in
-        # another, beside the first record. If that fails, the first chunk meets the same error.
-        lowered = cast(Any, loop.advance).lower(*self._chunk(0))
-        with ThreadPoolExecutor(1) as pool:
-            if jax.process_count() == 1:
-                pool.submit(lowered.compile)
-            self._latest, _ = self._record()
-        self.loop = str(lowered.out_info[1].value)
+        self.loop = self._compile()
         """Which loop takes the steps, and why."""
+        self._latest, _ = self._record()
         self.initial, self.diverged = self._measured(self._latest)
         self.curves = {
             name: np.full((self.size, len(schedule), *first.shape[1:]), np.nan, first.dtype)
@@ -123,6 +117,19 @@ class Group:
                 curve[:, : saved.shape[1]] = saved
                 self._repeat(saved.shape[1])
 
+    def _compile(self) -> str:
+        """Compile the record on another core while the loop is traced, and name the loop.
+
+        Both are traced in this thread, which may have JAX settings of its own. An error in
+        compiling comes up again at the program's first call.
+        """
+        given = self.plan.layout, self.job, self.runs, self.carry
+        with ThreadPoolExecutor(2) as pool:
+            ahead = pool.submit if jax.process_count() == 1 else lambda _: None
+            ahead(cast(Any, loop.record).lower(*given, Clock.at(0)).compile)
+            ahead((advance := cast(Any, loop.advance).lower(*self._chunk(0))).compile)
+        return str(advance.out_info[1].value)
+
     def _repeat(self, first: int) -> None:
         """Fill the records from `first` on that end in the same round as the one before them."""
         for name in filter(self.carry.repeated, self.curves):
@@ -143,7 +150,7 @@ class Group:
 
     def _measured(self, record: loop.Record) -> tuple[dict[str, np.ndarray], np.ndarray]:
         measures, diverged = devices.fetch(record[:2], self.size)
-        return jax.tree.map(np.asarray, measures), np.asarray(diverged)
+        return jax.tree.map(np.asarray, measures), np.array(diverged)
 
     def _record(self) -> tuple[loop.Record, loop.Carry]:
         return loop.record(self.plan.layout, self.job, self.runs, self.carry, Clock.at(self.step))

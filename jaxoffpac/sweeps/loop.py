@@ -245,8 +245,15 @@ def record(layout: Layout, job: Job, runs: Run, carry: Carry, now: Clock) -> tup
 
 def _beginning(job: Job, run: Run) -> tuple[ArrayTree, Noise]:
     job = job.of(run)
-    state = job.algorithm.init(jax.random.key(run.seed), job.source)
+    state = jax.tree.map(_strong, job.algorithm.init(jax.random.key(run.seed), job.source))
     return state, noise_at(Clock.at(0), run.seed, job.algorithm.noise_size(job.source))
+
+
+def _strong(leaf: Any) -> Any:
+    """A float with its type fixed, as it is after a step. The step is then traced only once."""
+    kind = jax.typeof(leaf)
+    is_weak_float = kind.weak_type and jnp.issubdtype(kind.dtype, jnp.floating)
+    return jnp.asarray(leaf, kind.dtype) if is_weak_float else leaf
 
 
 @jax.jit

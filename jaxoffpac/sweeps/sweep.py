@@ -1,10 +1,11 @@
 """The sweep itself: check the request, run its groups, and label what they found."""
 
 import functools
+import gc
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
@@ -141,7 +142,7 @@ def sweep(
             case = case._replace(
                 algorithm=migrations.as_begun(case.algorithm, case.problem, begun_in)
             )
-        with naming(case.labels):
+        with naming(case.labels), _tracing():
             cells.append(Cell.prepare(case, design, environments, further, episodes, horizon))
     if axes.labels or measure or TRIAL in axes.order:
         _check_curves(cells, axes)
@@ -158,6 +159,18 @@ def sweep(
     for text in result.warnings:
         warnings.warn(text, stacklevel=2)
     return result
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Tracing makes many lasting objects, which the cycle collector would keep searching."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _check_curves(cells: Sequence[Cell], axes: Axes) -> None:
@@ -248,7 +261,8 @@ def _run_cell(
 
     for number, first in enumerate(task.firsts):
         runs = cell.runs(np.arange(first, min(first + plan.group, design.size)))
-        group = Group(shared, runs, plan, design.schedule, per_round)
+        with _tracing():
+            group = Group(shared, runs, plan, design.schedule, per_round)
         if saved and (snapshot := saved.load(number)):
             group.restore(snapshot)
         saved_at = time.monotonic()

@@ -20,6 +20,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxoffpac.algorithms.dr_offpac.settings import Given
+from jaxoffpac.backend.fusion import RUN_ONCE, jit_with
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.layouts import Layout
 from jaxoffpac.models.networks import NnxModule
@@ -56,10 +57,14 @@ def answers(
     for name, probe in probes.items():
         try:
             with jax.default_matmul_precision("highest"):
-                found |= {name: np.atleast_2d(jax.jit(probe)())} if probe else {}
+                found |= {name: np.atleast_2d(_computed(probe))} if probe else {}
         except Exception:  # A user's function may fail in any way on inputs that are not its own.
             continue
     return found
+
+
+def _computed(probe: Callable[[], Array]) -> Array:
+    return jit_with(RUN_ONCE)(lambda _: probe())(None)
 
 
 def _probe(name: str, value: object, params: ArrayTree) -> Callable[[], Array] | None:
