@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # It starts other processes, and so has tests of its own.
 RECIPES = ROOT / "docs" / "experiments.md"
-LONG_PAGES = [ROOT / f"docs/{name}.md" for name in ("logs", "neural", "online", "sweeps")]
+# Slow examples beside the main pages', which run in CI.
+LONG_PAGES = []
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:uv run )?jaxoffpac (.*)", re.MULTILINE)
 

@@ -85,5 +85,5 @@ def digest(arrays: Iterable[ArrayLike]) -> str:
     checksum = hashlib.sha256()
     for array in map(np.ascontiguousarray, map(without_keys, arrays)):
         checksum.update(str(array.shape).encode())
-        checksum.update(array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8))
+        checksum.update(array.tobytes() if array.dtype.hasobject else array.ravel().view("u1").data)
     return checksum.hexdigest()

@@ -149,7 +149,7 @@ class Group:
         return max(CHUNK_SECONDS, min(hiding, MAX_CHUNK_SECONDS))
 
     def _measured(self, record: loop.Record) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        measures, diverged = devices.fetch(record[:2], self.size)
+        measures, diverged = devices.fetch((record.measures, record.diverged), self.size)
         return jax.tree.map(np.asarray, measures), np.array(diverged)
 
     def _record(self) -> tuple[loop.Record, loop.Carry]:

@@ -132,10 +132,10 @@ class Carry(NamedTuple):
 
 class Record(NamedTuple):
     measures: Info
-    diverged: Array
-    params: optax.Params
     probs: Array | None
     warnings: Info
+    diverged: Any = None
+    params: Any = None
 
 
 class Layout(NamedTuple):
@@ -164,7 +164,12 @@ def first_step(job: Job, run: Run) -> tuple[optax.Params, ArrayTree, Info, Recor
     """All that one run computes, once: its first policy, a step's state and info, and a record."""
     own, (state, noise) = job.of(run), _beginning(job, run)
     params, (stepped, info) = own.algorithm.output(state), _step(job, run, state, noise)
-    return params, stepped, info, _record(own, run, state, info, Clock.at(0))
+    return (
+        params,
+        stepped,
+        info,
+        _record(own, run, state, info, Clock.at(0))._replace(**_read(own, state)),
+    )
 
 
 def first_carry(job: Job, run: Run) -> Carry:
@@ -195,7 +200,7 @@ def noise_size(job: Job, run: Run) -> int:
 @jit_with(RUN_ONCE)
 def start(layout: Layout, job: Job, runs: Run) -> Carry:
     """Every run's carry before its first step."""
-    return _over_runs(layout.mesh, layout.tile, first_carry, job, runs)
+    return _over_runs(layout.mesh, None, first_carry, job, runs)
 
 
 @jit_with(RUN_FAST, donated=(3,))
@@ -235,12 +240,18 @@ def check_loop(layout: Layout, job: Job, run: Run) -> None:
 def record(layout: Layout, job: Job, runs: Run, carry: Carry, now: Clock) -> tuple[Record, Carry]:
     """Evaluate every run's policy. The carry has fresh totals, and no state, to spare a copy."""
 
-    def record_one(shared: tuple[Job, Clock], run: Run, carry: Carry) -> tuple[Record, Carry]:
-        found = _record(shared[0].of(run), run, carry.state, carry.totals, shared[1])
-        return found, carry._replace(state=None).emptied()
+    def record_one(shared: tuple[Job, Clock], run: Run, carry: Carry) -> Record:
+        return _record(shared[0].of(run), run, carry.state, carry.totals, shared[1])
 
+    def read_one(job: Job, run: Run, carry: Carry) -> tuple[dict[str, Any], Carry]:
+        return _read(job.of(run), carry.state), carry._replace(state=None).emptied()
+
+    # Reading the state needs no scratch memory, and so no tiles, each of which would be a copy.
+    read, emptied = _over_runs(layout.mesh, None, read_one, job, runs, carry)
     tile = layout.tile if layout.measure_together else 1
-    return _over_runs(layout.mesh, tile, record_one, (job, now), runs, carry)
+    return _over_runs(layout.mesh, tile, record_one, (job, now), runs, carry)._replace(
+        **read
+    ), emptied
 
 
 def _beginning(job: Job, run: Run) -> tuple[ArrayTree, Noise]:
@@ -275,11 +286,17 @@ def _record(job: Job, run: Run, state: ArrayTree, info: Info, now: Clock) -> Rec
         found.append({"evaluation": job.evaluation(source.policy, params, key)})
     return Record(
         {name: jnp.asarray(value, float) for each in found for name, value in each.items()},
-        algorithm.diverged(state, source),
-        params,
         source.policy.probs(params) if isinstance(source.policy, Softmax) else None,
         {text: jnp.asarray(due, bool) for text, due in algorithm.warnings(state, source).items()},
     )
+
+
+def _read(job: Job, state: ArrayTree) -> dict[str, Any]:
+    """The rest of a `Record`."""
+    return {
+        "diverged": job.algorithm.diverged(state, job.source),
+        "params": job.algorithm.output(state),
+    }
 
 
 def _checked(origin: str, info: Info, run: Run) -> Info:
@@ -316,13 +333,23 @@ def _single_numbers(info: Info, run: Run) -> Info:
 
 
 def _over_runs(
-    mesh: Mesh, tile: int, function: Callable[..., T], shared: Job | tuple, *each: Run | Carry
+    mesh: Mesh,
+    tile: int | None,
+    function: Callable[..., T],
+    shared: Job | tuple,
+    *each: Run | Carry,
 ) -> T:
-    """`function(shared, *each)` for every run, that is, along the first axis of `each`."""
+    """`function(shared, *each)` for every run, that is, along the first axis of `each`.
+
+    A device takes its runs a `tile` at a time, or else all at once.
+    """
     together = jax.vmap(function, (None, *[0] * len(each)))
 
     def on_device(shared: Job | tuple, each: tuple[Run | Carry, ...]) -> T:
-        tiles = jax.tree.map(lambda x: x.reshape(len(x) // tile, tile, *x.shape[1:]), each)
+        if tile is None:
+            return _without_mesh(together, shared, *each)
+        shape = len(jax.tree.leaves(each)[0]) // tile, tile
+        tiles = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), each)
         found = jax.lax.map(lambda own: _without_mesh(together, shared, *own), tiles)
         return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), found)
 
