@@ -68,7 +68,7 @@ def study(name: str, logs: int, first_world: int) -> dict[str, object]:
     return {"logs": logs, **found}
 
 
-def main(logs: int = 100, families: tuple[str, ...] = tuple(SOUND), world: int = 300) -> None:
+def main(logs: int = 100, families: tuple[str, ...] = tuple(SOUND), world: int = 100) -> None:
     fresh, stored = (
         {name: study(name, logs, world) for name in families},
         RESULTS / "logs_compare.json",

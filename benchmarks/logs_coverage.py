@@ -1,23 +1,24 @@
 """How often `evaluate`'s 95% intervals hold the truth, for the optimal policy on uniform logs."""
 
 import numpy as np
+import tyro
 from common import coverage, logged_return, save, true_return
 from tqdm import trange
 
 import jaxoffpac as jo
 
-LOGS_AND_EPISODES = {"FrozenLake-v1": (1_000, 5_000), "garnet:50,4,4": (200, 200)}
+EPISODES = {"FrozenLake-v1": 5_000, "garnet:50,4,4": 200}
 
 
-def main() -> None:
+def main(logs: int = 200) -> None:
     results = {}
-    for name, (count, episodes) in LOGS_AND_EPISODES.items():
+    for name, episodes in EPISODES.items():
         problem = jo.problems.load(name)
         policy = np.asarray(jo.oracles.optimal_policy(problem))
-        logs = (jo.collect(problem, episodes, seed=seed) for seed in trange(count, desc=name))
-        reports = [jo.evaluate(log, policy, gamma=problem.gamma) for log in logs]
+        played = (jo.collect(problem, episodes, seed=seed) for seed in trange(logs, desc=name))
+        reports = [jo.evaluate(log, policy, gamma=problem.gamma) for log in played]
         value = true_return(problem, policy)
-        found = coverage(reports, [value] * count, logged_return(problem))
+        found = coverage(reports, [value] * logs, logged_return(problem))
         results[name] = {"episodes": episodes, "true_value": value, **found}
     targets = {
         f"{name}: coverage at least 93%": found["value"]["coverage"] >= 0.93
@@ -27,4 +28,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

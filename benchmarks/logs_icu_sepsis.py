@@ -1,18 +1,19 @@
-"""`improve` on 100 ICU-Sepsis logs of 20,000 episodes: true survival, and interval coverage."""
+"""`improve` on ICU-Sepsis logs of 20,000 episodes: true survival, and interval coverage."""
 
 import numpy as np
+import tyro
 from common import coverage, logged_return, save, true_return
 from tqdm import trange
 
 import jaxoffpac as jo
 
-LOGS, SURVIVAL_LOGS, EPISODES = 100, 10, 20_000
+SURVIVAL_LOGS, EPISODES = 10, 20_000
 
 
-def main() -> None:
+def main(logs: int = 100) -> None:
     problem = jo.problems.icu_sepsis()
     reports, values, from_all = [], [], []
-    for seed in trange(LOGS):
+    for seed in trange(logs):
         log = jo.read_log(jo.collect(problem, EPISODES, seed=seed))
         reports.append(jo.improve(log, gamma=1))
         values.append(true_return(problem, reports[-1].policy))
@@ -35,4 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

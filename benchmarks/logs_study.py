@@ -2,8 +2,8 @@
 
     python benchmarks/logs_study.py [--logs 200] [--families NAME ...]
 
-The defaults were chosen on worlds below 300. These are worlds 300 to 309. With `--families`, the
-other families keep their stored figures.
+The defaults were chosen on worlds 0 to 9, and these are worlds 100 to 109. Those had a say for two
+families, which therefore use 300 to 309. With `--families`, the others keep their stored figures.
 """
 
 import collections
@@ -23,6 +23,7 @@ from tests.logs.families import SOUND, Case
 from tests.logs.pitfalls import FAMILIES, MENDABLE
 
 WORLDS = 10
+FIRST_WORLDS = {"carry-over": 300, "missing outcomes": 300}
 
 
 def baseline(case: Case, horizon: int) -> dict[str, tuple[float, float, float]]:
@@ -83,11 +84,12 @@ def targets(name: str, found: dict) -> dict[str, bool]:
     return met
 
 
-def main(logs: int = 200, families: tuple[str, ...] = tuple(FAMILIES), world: int = 300) -> None:
-    fresh, stored = (
-        {name: study(name, logs, world) for name in families},
-        RESULTS / "logs_study.json",
-    )
+def main(
+    logs: int = 200, families: tuple[str, ...] = tuple(FAMILIES), world: int | None = None
+) -> None:
+    firsts = {name: FIRST_WORLDS.get(name, 100) if world is None else world for name in families}
+    fresh = {name: study(name, logs, first) for name, first in firsts.items()}
+    stored = RESULTS / "logs_study.json"
     results = (json.loads(stored.read_bytes()) if stored.exists() else {}) | fresh
     results = {name: results[name] for name in FAMILIES if name in results}
     save(

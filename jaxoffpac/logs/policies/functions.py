@@ -17,6 +17,7 @@ from jaxoffpac.logs.data.decisions import Decisions
 from jaxoffpac.logs.data.log import Log
 from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.policies.frames import Shown, row_of, shown_rows, with_donors
+from jaxoffpac.logs.policies.hindsight import refuse_hindsight
 from jaxoffpac.logs.policies.policy import ROUNDING, Policy
 from jaxoffpac.logs.predict import Labels, folded
 from jaxoffpac.logs.reading.stages import NO_DECISION
@@ -85,16 +86,22 @@ def by_stage(rules: Mapping[str, Any], decisions: Decisions) -> RowFunction:
 
 
 def target_of_function(rule: RowFunction, decisions: Decisions) -> TargetPolicy:
+    """It refuses a function that reads the outcome of its own decision."""
+
     def on(parts: Iterable[Shown]) -> TargetPolicy:
-        found = [(part.places, _choices(rule, part, decisions)) for part in parts]
+        found = [(part.places, _target_at(rule, part, decisions)) for part in parts]
         return dataclasses.replace(joined(found), reads_unnamed=True)
 
-    shown = shown_rows(decisions)
+    def probe(
+        names: Sequence[str], donors: np.ndarray, parts: Sequence[Shown] = ()
+    ) -> TargetPolicy:
+        return on(with_donors(part, names, donors) for part in parts or shown_rows(decisions))
 
-    def probe(names: Sequence[str], donors: np.ndarray) -> TargetPolicy:
-        return on(with_donors(part, names, donors) for part in shown)
-
-    return dataclasses.replace(on(shown), probe=probe)
+    target = on(shown := shown_rows(decisions))
+    probing = functools.partial(probe, parts=shown)
+    refuse_hindsight(decisions, dataclasses.replace(target, probe=probing))
+    # The frames are a copy of the whole log, and a later probe is rare. So they are not kept.
+    return dataclasses.replace(target, probe=probe)
 
 
 def joined(parts: Sequence[tuple[np.ndarray, TargetPolicy]]) -> TargetPolicy:
@@ -105,7 +112,7 @@ def joined(parts: Sequence[tuple[np.ndarray, TargetPolicy]]) -> TargetPolicy:
     return TargetPolicy(np.vstack([target.table for _, target in parts]), index)
 
 
-def _choices(rule: RowFunction, part: Shown, decisions: Decisions) -> TargetPolicy:
+def _target_at(rule: RowFunction, part: Shown, decisions: Decisions) -> TargetPolicy:
     import pandas as pd
 
     schema, size = decisions.log.schema, len(part.frame)

@@ -15,7 +15,6 @@ from jaxoffpac.logs.data.log import Log, States, stage_numbers
 from jaxoffpac.logs.data.target import TargetPolicy
 from jaxoffpac.logs.policies import functions
 from jaxoffpac.logs.policies.files import load_policy
-from jaxoffpac.logs.policies.hindsight import refuse_hindsight
 from jaxoffpac.logs.policies.lookup import read_policy_table, target_of_table
 from jaxoffpac.logs.policies.permission import permitted
 from jaxoffpac.logs.policies.policy import Policy
@@ -41,9 +40,7 @@ def target_policy(policy: Any, decisions: Decisions) -> TargetPolicy:
         raise InputError(f"The policy is the class {policy.__name__}; expected a fitted one.")
     if isinstance(policy, Mapping) and all(map(np.isscalar, policy.values())):
         return constant_policy(policy, decisions)
-    target = permitted(_of_any_kind(policy, decisions), decisions)
-    refuse_hindsight(decisions, target)
-    return target
+    return permitted(_of_any_kind(policy, decisions), decisions)
 
 
 def _of_any_kind(policy: Any, decisions: Decisions) -> TargetPolicy:

@@ -191,3 +191,16 @@ def test_a_constant_quantity(frame):
     assert value(log, always=[40]) == value(log, always="40")
     with pytest.raises(jo.InputError, match="expected numbers"):
         value(log, always="nan")
+
+
+def test_a_table_finds_a_feature_however_it_spells_the_values():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"member": rng.random(400) < 0.5, "action": rng.integers(2, size=400)})
+    rows["dose"] = rng.choice(np.float32([0.1, 0.7]), 400)
+    best = rows.member & (rows.dose > 0.5)
+    log = jo.read_log(
+        rows.assign(reward=rows.action == best), one_step=True, features=["member", "dose"]
+    )
+    table = pd.DataFrame({"member": ["no", "no", "yes", "yes"], "dose": ["0.1", "0.70"] * 2})
+    table = table.assign(action=[0, 0, 0, 1])
+    assert value(log, table).estimate == pytest.approx(1, abs=0.01)
