@@ -2,8 +2,8 @@
 
     python benchmarks/logs_study.py [--logs 200] [--families NAME ...]
 
-The defaults were chosen on worlds 0 to 9, and these are worlds 100 to 109. Those had a say for two
-families, which therefore use 300 to 309. With `--families`, the others keep their stored figures.
+The defaults were chosen on worlds 0 to 9, and these are worlds 100 to 109. Those had a say for
+carry-over, which therefore uses 300 to 309. Families that are not run keep their figures.
 """
 
 import collections
@@ -23,7 +23,7 @@ from tests.logs.families import SOUND, Case
 from tests.logs.pitfalls import FAMILIES, MENDABLE
 
 WORLDS = 10
-FIRST_WORLDS = {"carry-over": 300, "missing outcomes": 300}
+FIRST_WORLDS = {"carry-over": 300}
 
 
 def baseline(case: Case, horizon: int) -> dict[str, tuple[float, float, float]]:

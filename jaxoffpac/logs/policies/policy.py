@@ -15,7 +15,7 @@ from jaxoffpac.errors import InputError
 from jaxoffpac.logs.data.log import States
 from jaxoffpac.logs.policies.method import method
 from jaxoffpac.logs.policies.table_rows import TableRows
-from jaxoffpac.logs.predict import PlainRows, Predictions, Rows, Rule
+from jaxoffpac.logs.predict import UNSEEN, PlainRows, Predictions, Rows, Rule
 from jaxoffpac.logs.reading.layout import Tabular, is_frame
 from jaxoffpac.logs.reading.table import Table
 from jaxoffpac.storage import folders, manifests, npz
@@ -72,9 +72,10 @@ class Policy(Rule):
     def probs(self, states: States, allowed: np.ndarray | None = None) -> np.ndarray:
         """(N, A), on the `allowed` actions. `schema` codes the states; -1 is one that it lacks."""
         self._check_discrete()
-        return self.apply(
-            states.discrete() if states.features is None else states.features, allowed
-        )
+        if not self.schema.features or states.features is None:
+            return self.apply(states.discrete(), allowed)
+        absent = (0, 0), (0, len(self.schema.features) - states.features.shape[1])
+        return self.apply(np.pad(states.features, absent, constant_values=UNSEEN), allowed)
 
     def probabilities(self, state: Observations) -> dict[str, float] | dict[str, np.ndarray]:
         """Each action's probability: a number for one state, an array for many or a data frame.

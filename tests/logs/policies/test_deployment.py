@@ -175,6 +175,8 @@ def test_the_script_takes_other_shapes_and_refuses_what_it_cannot_read(tmp_path)
     expected = columns(policy.probabilities(rows[FEATURES]))
     for form in rows[FEATURES], rows[FEATURES].to_numpy(), pl.from_pandas(rows[FEATURES]):
         assert_allclose(columns(shipped(form)), expected, atol=1e-6)
+    log = logged(features=FEATURES, state="band")
+    assert_allclose(policy.probs(log.states), columns(policy.probabilities(people(0)[FEATURES])))
     for wrong, cause in (rows.assign(x="1,5"), "numbers"), (rows.drop(columns="x"), "no column"):
         with pytest.raises(ValueError, match=cause):
             shipped(wrong)
