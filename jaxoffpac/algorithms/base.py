@@ -56,7 +56,8 @@ def static(default: T) -> T:
     return struct.field(pytree_node=False, default=default)
 
 
-class Algorithm(struct.PyTreeNode, Generic[Source, State]):
+# Generic comes first, since the `__init_subclass__` of older Flax does not call the next one.
+class Algorithm(Generic[Source, State], struct.PyTreeNode):
     """An algorithm's settings as fields, and its behaviour as pure functions.
 
     A subclass writes `prepare`, `init`, `noise_size` and `step`. Its source needs a `policy`
