@@ -7,6 +7,7 @@ from .algorithms.baselines import DQN, PPO, SAC, TD3BC
 from .algorithms.decoupled import Decoupled
 from .algorithms.dr_offpac import DROffPAC
 from .algorithms.dr_offpac.settings import Given
+from .algorithms.online.recording import experience_from_buffer, experience_from_policy
 from .algorithms.reinforce import Reinforce
 from .algorithms.two_timescale import TwoTimescale
 from .backend.noise import draw_noise
@@ -63,6 +64,8 @@ __all__ = [
     "count",
     "draw_noise",
     "evaluate",
+    "experience_from_buffer",
+    "experience_from_policy",
     "improve",
     "load_policy",
     "number",

@@ -6,6 +6,7 @@ Its rows are each s, then each s', then each s0. What its columns are depends on
 
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
@@ -22,7 +23,7 @@ from jaxoffpac.models.batch_policies import (
     ReparameterisedPolicy,
 )
 from jaxoffpac.models.heads import normal
-from jaxoffpac.models.networks import apply_rows
+from jaxoffpac.models.networks import StateNetwork, apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 from jaxoffpac.models.pair_models import Rows
 
@@ -132,6 +133,17 @@ class ReparameterisedAction(struct.PyTreeNode):
 def starts_for(transitions: int) -> int:
     """How many start states a batch has."""
     return -(-transitions // TRANSITIONS_PER_START)
+
+
+def with_features(batch: Batch, params: optax.Params, model: object, entered: Array) -> Batch:
+    """The batch with the policy's hidden layer in its rows, which is free if no critic reads it."""
+    if not isinstance(model, StateNetwork):
+        return batch
+    assert batch.rows is not None
+    assert batch.rows.logged is not None
+    hidden = jax.vmap(lambda row: model.features(params, model.encode(row)))
+    features = hidden(batch.rows.logged[:, : entered.shape[1]]), hidden(entered)
+    return batch.replace(rows=batch.rows._replace(features=features))
 
 
 def _on_rows(sample: Sample, source: Source) -> Fields:

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
-from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
+from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for, with_features
 from jaxoffpac.algorithms.dr_offpac.parts import Source, T
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.backend.fusion import stored
@@ -138,4 +138,5 @@ class ObservedStream(TabulatedStream):
             drawn.discounts,
             take(self.observations, jnp.concatenate([drawn.successors, drawn.starts])),
         )
-        return memory, *self.columns.batch(sample, words[2:], params, source, settings)
+        batch, placed = self.columns.batch(sample, words[2:], params, source, settings)
+        return memory, with_features(batch, params, source.policy.model, sample.entered), placed

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxoffpac.algorithms.base import Info
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
-from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for
+from jaxoffpac.algorithms.dr_offpac.columns import Columns, Sample, starts_for, with_features
 from jaxoffpac.algorithms.dr_offpac.online.basis import on_rows
 from jaxoffpac.algorithms.dr_offpac.online.lookahead import Backup, Steps
 from jaxoffpac.algorithms.dr_offpac.parts import Source
@@ -23,7 +23,6 @@ from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import take
 from jaxoffpac.models.batch_policies import DiscretePolicy
-from jaxoffpac.models.networks import StateNetwork
 
 # The default `kl_penalty` of a run with no entropy term. It is in spreads of the return, which
 # grow with the horizon while one action's advantage does not; so it has a cap, in reward ranges.
@@ -135,7 +134,7 @@ class Replay(struct.PyTreeNode):
         drawn = Drawn(self, memory.buffer, sample, words[2:], params, source, settings)
         batch, placed = drawn.batch_of(sample)
         batch = batch.replace(lookahead=self.backup.lookahead(steps, drawn))
-        batch = _with_features(batch, params, source.policy.model, sample.entered)
+        batch = with_features(batch, params, source.policy.model, sample.entered)
         return memory, batch, placed.replace(critics=on_rows(source.critics, batch))
 
     def _steps(self, memory: Memory, slots: Array, source: Source, settings: Settings) -> Steps:
@@ -148,17 +147,6 @@ class Replay(struct.PyTreeNode):
             bonus = _largest_bonus(source, memory.returns, settings)
             rewards += bonus * memory.visits.novelty(window.slots)
         return Steps(window, actions, rewards, source.gamma * continues)
-
-
-def _with_features(batch: Batch, params: optax.Params, model: object, entered: Array) -> Batch:
-    """The batch with the policy's hidden layer in its rows. XLA drops it if no critic reads it."""
-    if not isinstance(model, StateNetwork):
-        return batch
-    assert batch.rows is not None
-    assert batch.rows.logged is not None
-    hidden = jax.vmap(lambda row: model.features(params, model.encode(row)))
-    features = hidden(batch.rows.logged[:, : entered.shape[1]]), hidden(entered)
-    return batch.replace(rows=batch.rows._replace(features=features))
 
 
 def _largest_bonus(source: Source, returns: Returns, settings: Settings) -> Array | float:
