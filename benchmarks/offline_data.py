@@ -21,7 +21,6 @@ SAC = jo.SAC(num_envs=4, batch_size=128, target_step=0.02)
 TASKS = {
     "Pendulum-v1": (SAC, 32_768),
     "Acrobot-v1": (jo.DROffPAC(num_envs=16, iterate="last"), 65_536),
-    "regulator": (SAC, 32_768),
     "brax:reacher": (SAC, 65_536),
 }
 TRANSITIONS, RESOLUTION = 20_000, 128
@@ -29,35 +28,12 @@ TRANSITIONS, RESOLUTION = 20_000, 128
 MEDIUM = 1 / 2
 
 
-def task(name: str) -> jo.Environment:
-    return regulator() if name == "regulator" else environment(name)
-
-
-def regulator() -> jo.Environment:
-    """A noisy linear system with six states and two actions, at a quadratic cost."""
-    random = np.random.default_rng(0)
-    drift, push = random.normal(size=(6, 6)), 0.5 * random.normal(size=(6, 2))
-    drift *= 0.95 / np.abs(np.linalg.eigvals(drift)).max()
-
-    def reset(key: jax.Array) -> tuple:
-        place = jax.random.normal(key, (6,))
-        return (place, 0), place
-
-    def step(key: jax.Array, state: tuple, action: jax.Array) -> tuple:
-        place, time = state
-        reached = drift @ place + push @ action + 0.2 * jax.random.normal(key, (6,))
-        cost = place @ place + 0.1 * action @ action
-        return (reached, time + 1), reached, -cost, False, time >= 99
-
-    return jo.Environment(reset, step, (-np.ones(2), np.ones(2)))
-
-
 def mean_return(data: jo.Experience) -> float:
     return float(data.rewards.sum() / len(data.starts))
 
 
 def build(name: str) -> None:
-    world, (algorithm, steps) = task(name), TASKS[name]
+    world, (algorithm, steps) = environment(name), TASKS[name]
     policy = algorithm.prepare(world).policy
 
     def trained(steps: int) -> tuple:
@@ -92,13 +68,14 @@ def build(name: str) -> None:
     print(name, scores, flush=True)
 
 
-def load(name: str, kind: str) -> jo.Experience:
+def load(name: str, kind: str, starts: np.ndarray | None = None) -> jo.Experience:
+    """The data set, with its own start states unless others are given."""
     if not _path(name, "scores", "json").exists():
         build(name)
-    *columns, starts = np.load(_path(name, kind, "npz")).values()
-    actions = task(name).actions
+    *columns, own = np.load(_path(name, kind, "npz")).values()
+    actions = environment(name).actions
     space = {"num_actions": actions} if isinstance(actions, int) else {"bounds": actions}
-    return jo.Experience.from_arrays(*columns, starts=starts, **space)
+    return jo.Experience.from_arrays(*columns, starts=own if starts is None else starts, **space)
 
 
 def scores(name: str) -> dict:

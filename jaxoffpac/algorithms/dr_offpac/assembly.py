@@ -9,10 +9,11 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac import repairs, streams
 from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Averaged, Penalised, RandomIterate
 from jaxoffpac.algorithms.dr_offpac.audit import Audit
-from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryActionMixed
+from jaxoffpac.algorithms.dr_offpac.columns import EveryActionMixed
 from jaxoffpac.algorithms.dr_offpac.corrections import Forward
 from jaxoffpac.algorithms.dr_offpac.critic_one import Joint, Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, linear_critic
+from jaxoffpac.algorithms.dr_offpac.network_assembly import continuous_parts, critic_model
 from jaxoffpac.algorithms.dr_offpac.network_critics import network_critic
 from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
 from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Objective, Source
@@ -24,7 +25,7 @@ from jaxoffpac.models.base import Model
 from jaxoffpac.models.heads import Gaussian, Head
 from jaxoffpac.models.networks import MLP, Scaling, StateLookup, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
-from jaxoffpac.models.pair_models import Network, Rows
+from jaxoffpac.models.pair_models import Network, Rows, SharedHead
 from jaxoffpac.models.policies import Softmax
 from jaxoffpac.models.state_models import state_model
 from jaxoffpac.problems.experience import Experience
@@ -95,19 +96,16 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     _check_offline(settings)
     _check_networks(settings)
     policy = _observed_policy(settings, data)
-    size, outputs, actions = data.observations.shape[1], policy.head.outputs + 1, data.actions
-    columns = EveryActionMixed()
-    penalty, batch_size = DISCRETE_PENALTY, settings.batch_size or data.batch_size
+    # Annealing takes the noise out of the last iterate, as an average would.
+    iterate = "average" if settings.anneal is None else "last"
+    parts, actions = chosen_parts(settings, NETWORK_OPTIMISER, iterate), data.actions
+    columns, penalty = EveryActionMixed(), DISCRETE_PENALTY
     if isinstance(policy.head, Gaussian):
-        size, outputs, actions = size + actions.shape[1], 1, policy.head.standardised(actions)
-        columns, penalty = DrawnActions(actions.shape[1]), CONTINUOUS_PENALTY
+        actions, penalty = policy.head.standardised(actions), CONTINUOUS_PENALTY
+        columns, parts["correction"] = continuous_parts(settings, policy.head, parts["correction"])
 
-    def critic(role: str) -> Critic:
-        chosen = MLP() if getattr(settings, role) is None else getattr(settings, role)
-        model = Network(observation_model(chosen, Scaling.identity(size), outputs), outputs)
-        return network_critic(role, model) if role in ESTIMATORS[settings.estimator] else Off()
-
-    critics = Four(*map(critic, Four._fields))
+    critics = Four(*(_observed_critic(settings, x, policy, data.tabulated) for x in Four._fields))
+    batch_size = settings.batch_size or data.batch_size
     NETWORK_OPTIMISER.rehearse(policy.init, settings)
     policy = policy if data.initial_policy else policy.cloned(data)
     rows = len(data.observations) if data.tabulated else 3 * batch_size
@@ -120,7 +118,6 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     shares = np.bincount(data.states, data.weights, len(data.observations))[:, None]
     summed = data.replace(terminated=objective.terminal(data.terminated))
     summary = Summary.build(summed, shares, shares).replace(penalty=penalty)
-    parts = chosen_parts(settings, NETWORK_OPTIMISER)
     return Source(stream, summary, objective, gamma, policy, critics, **parts)
 
 
@@ -163,6 +160,18 @@ def _finite_critic(
             states, outputs = data.shape[0], 1 + data.shape[1]
             lookup = StateLookup.build(architecture, data.features.state, states, outputs)
             return network_critic(role, Network(lookup.model, outputs, Rows(lookup.observations)))
+
+
+def _observed_critic(
+    settings: Settings, role: str, policy: ObservedPolicy, tabulated: bool
+) -> Critic:
+    """Q and the ratio have their own bodies. By default their corrections share the policy's."""
+    if role not in ESTIMATORS[settings.estimator]:
+        return Off()
+    may_share = role in repairs.REPAIRS.values() and settings.estimator == "DR" and not tabulated
+    model = critic_model(getattr(settings, role), MLP(), policy, may_share)
+    solver = "slow adam" if isinstance(model, SharedHead) else "adam"
+    return network_critic(role, model).replace(solver=solver)
 
 
 def _softmax(settings: Settings, data: Transitions, seen: np.ndarray) -> Softmax:

@@ -55,7 +55,8 @@ class Settings(Algorithm):
     """Sum over actions, or draw one and use the score function."""
     iterate: Literal["auto", "last", "random", "average"] = static("auto")
     """Return the last policy; one drawn uniformly from all steps, as the theorems do; or an average
-    of the later parameters. auto: the average on an environment, and otherwise the last."""
+    of the later parameters. auto: the average on an environment, and on `Experience` without
+    `anneal`. Otherwise the last."""
     whiten: bool = static(True)
     """Whiten the critics' features, and scale their tables, on the data."""
     project: bool = static(False)
@@ -109,8 +110,8 @@ class Settings(Algorithm):
     warm_up: float | None = number(2_000.0)
     """On an environment, for how many steps a run begins with random actions, each held a while."""
     action_gradient: Literal["pathwise", "score"] = static("pathwise")
-    """On an environment with continuous actions and network critics: differentiate the critics
-    through the action, or use the score function. The two have the same mean."""
+    """With continuous actions and network critics: differentiate the critics through the action,
+    or use the score function, as tiles always do. The two have the same mean."""
     standardise: Standardise = static("arrays")
     """How an environment's observations are scaled: flags and an image's channels by their range,
     or every number by its own standard deviation."""

@@ -27,6 +27,7 @@ from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
+from jaxoffpac.problems.experience import Experience
 from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.checkpoints.snapshots import Snapshot
 from jaxoffpac.sweeps.descriptions import OPTIMISER, Json, plain
@@ -105,6 +106,9 @@ def _former(algorithm: Algorithm, problem: object, begun_in: int) -> dict[str, o
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, DROffPAC):
         former |= {"ratio_clip": 10.0, "target_step": 0.03, "iterate": "last"}
         former |= dict.fromkeys(("entropy", "novelty", "warm_up"))
+        if isinstance(problem, Experience):
+            former |= dict.fromkeys(("grad_q", "grad_ratio"), MLP())
+            former["action_gradient"] = "score"
     if begun_in <= BEFORE_ROUNDS and isinstance(algorithm, TwoTimescale):
         former["rate_step"] = 1.0
     if begun_in > BEFORE_ROUNDS or not isinstance(problem, Environment):

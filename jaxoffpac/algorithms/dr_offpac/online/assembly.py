@@ -8,8 +8,8 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac import assembly
-from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction, ReparameterisedAction
-from jaxoffpac.algorithms.dr_offpac.corrections import Pathwise
+from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction
+from jaxoffpac.algorithms.dr_offpac.network_assembly import continuous_parts
 from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
 from jaxoffpac.algorithms.dr_offpac.online.critics import online_critics
 from jaxoffpac.algorithms.dr_offpac.online.entropy import Entropic
@@ -74,10 +74,10 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
 
     if not isinstance(head, Gaussian):
         columns = EveryAction()
-    elif linear or settings.action_gradient == "score":
+    elif linear:
         columns = DrawnActions(head.noise_size)
     else:
-        columns, parts["correction"] = ReparameterisedAction(head.noise_size), Pathwise(False)
+        columns, parts["correction"] = continuous_parts(settings, head, parts["correction"])
 
     buffer_size = buffer_size_for(
         settings.buffer_size, pace.num_envs, walk.layout.size, pace.n_step

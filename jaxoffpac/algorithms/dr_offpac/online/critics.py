@@ -1,11 +1,12 @@
 """An environment's four critics: networks, unless a setting needs linear ones."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from jaxoffpac.algorithms.dr_offpac import assembly, repairs
 from jaxoffpac.algorithms.dr_offpac.critics import LinearCritic, Off, chosen_solver
+from jaxoffpac.algorithms.dr_offpac.network_assembly import critic_model
 from jaxoffpac.algorithms.dr_offpac.network_critics import (
     NetworkCritic,
     RatioNetwork,
@@ -19,9 +20,8 @@ from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK
 from jaxoffpac.errors import InputError
 from jaxoffpac.models.bases import RandomFourier
 from jaxoffpac.models.heads import Gaussian
-from jaxoffpac.models.networks import Scaling, StateNetwork, observation_model
 from jaxoffpac.models.observed_policy import ObservedPolicy
-from jaxoffpac.models.pair_models import Linear, Network, SharedHead
+from jaxoffpac.models.pair_models import Linear, SharedHead
 from jaxoffpac.problems.environments.walk import Walk
 
 FOURIER = RandomFourier(64)
@@ -51,22 +51,12 @@ def online_critics(
 
 def _network(settings: Settings, role: str, policy: ObservedPolicy, walk: Walk) -> NetworkCritic:
     """By default the critic of the whole value has a body, and the others share the policy's."""
-    head, chosen = policy.head, getattr(settings, role)
-    continuous = isinstance(head, Gaussian)
-    actions = head.noise_size if continuous else head.outputs
     stand_in = STAND_INS.get((settings.estimator, role))
     if settings.average_reward and stand_in is RatioNetwork:
         stand_in = None  # A ratio that is off is then 1, and not 0.
     whole_value = role == "q" or stand_in is ValueNetwork
-    if chosen is None and not whole_value and isinstance(policy.model, StateNetwork):
-        model: Any = SharedHead(len(cast(dict, policy.initial)["kernel"]), actions, continuous)
-    else:
-        inputs, outputs = (actions, 1) if continuous else (0, 1 + actions)
-        unscaled = Scaling.identity(walk.layout.size + inputs)
-        body = observation_model(
-            DEFAULT_NETWORK if chosen is None else chosen, unscaled, outputs, walk.layout
-        )
-        model = Network(body, outputs)
+    chosen = getattr(settings, role)
+    model = critic_model(chosen, DEFAULT_NETWORK, policy, not whole_value, walk.layout)
     critic = stand_in(model, role) if stand_in else network_critic(role, model)
     slow = isinstance(model, SharedHead) and role in repairs.REPAIRS.values() and not stand_in
     solver = "slow adam" if slow else "online adam"

@@ -1,0 +1,44 @@
+"""The parts that `Experience` and environments share: network critics, and a batch's actions."""
+
+from typing import Any, cast
+
+from jaxoffpac.algorithms.dr_offpac.columns import Columns, DrawnActions, ReparameterisedAction
+from jaxoffpac.algorithms.dr_offpac.corrections import Pathwise
+from jaxoffpac.algorithms.dr_offpac.parts import Correction
+from jaxoffpac.algorithms.dr_offpac.settings import Settings
+from jaxoffpac.models.bases import TileCoding
+from jaxoffpac.models.heads import Gaussian
+from jaxoffpac.models.layouts import Layout
+from jaxoffpac.models.networks import Architecture, Scaling, StateNetwork, observation_model
+from jaxoffpac.models.observed_policy import ObservedPolicy
+from jaxoffpac.models.pair_models import Network, SharedHead
+
+
+def critic_model(
+    chosen: Architecture | Any,
+    default: Architecture,
+    policy: ObservedPolicy,
+    may_share: bool,
+    layout: Layout | None = None,
+) -> Any:
+    """The `chosen` model; or else a linear layer on the policy's last hidden one, or `default`."""
+    head = policy.head
+    continuous = isinstance(head, Gaussian)
+    actions = head.noise_size if continuous else head.outputs
+    if chosen is None and may_share and isinstance(policy.model, StateNetwork):
+        return SharedHead(len(cast(dict, policy.initial)["kernel"]), actions, continuous)
+    inputs, outputs = (actions, 1) if continuous else (0, 1 + actions)
+    unscaled = Scaling.identity(len(policy.scaling.centre) + inputs)
+    body = observation_model(default if chosen is None else chosen, unscaled, outputs, layout)
+    return Network(body, outputs)
+
+
+def continuous_parts(
+    settings: Settings, head: Gaussian, score_correction: Correction
+) -> tuple[Columns, Correction]:
+    """How a batch draws continuous actions, and the correction that differentiates them."""
+    # Tiles are flat in the action, so a pathwise gradient through them would be 0.
+    flat = any(isinstance(model, TileCoding) for model in (settings.q, settings.grad_ratio))
+    if flat or settings.action_gradient == "score":
+        return DrawnActions(head.noise_size), score_correction
+    return ReparameterisedAction(head.noise_size), Pathwise(log_form=False)
