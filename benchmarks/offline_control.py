@@ -24,8 +24,8 @@ from jaxoffpac.sweeps.evaluation import Evaluation
 HELD_OUT = "brax:reacher"
 SEEDS, STEPS, EPISODES = range(FIRST_SEED, FIRST_SEED + 3), 10_000, 64
 DR = jo.DROffPAC()
-# The same batch size and pace of the target network as DR-Off-PAC's. A weight of 0 is cloning.
-TD3BC, WEIGHTS = jo.TD3BC(batch_size=128, target_step=0.06), [0.0, 2.5, 25.0, 250.0]
+# The same batch size as DR-Off-PAC's. A weight of 0 is cloning.
+TD3BC, WEIGHTS = jo.TD3BC(batch_size=128), [0.0, 2.5, 25.0, 250.0]
 # 0.99 to this power is 0.007.
 HORIZON, BATCHES = 500, 200
 # In normalised points, as is a difference that counts as clear.
