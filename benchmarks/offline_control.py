@@ -1,6 +1,6 @@
 """DR-Off-PAC, TD3+BC and cloning on the data sets of offline_data.py, by their true returns.
 
-python benchmarks/offline_control.py [TASK ...] trains on those tasks, and keeps the others' results.
+python benchmarks/offline_control.py [TASK ...] runs those tasks, and keeps the others' results.
 """
 
 import functools

@@ -21,8 +21,8 @@ class BatchPolicy(struct.PyTreeNode):
     def outputs(self, params: optax.Params) -> Array:
         return restricted(apply_rows(self.policy.model, params, self.observations), self.allowed)
 
-    def divergence(self, params: optax.Params) -> Array:
-        found = self.policy.head.departure(self.outputs(params), self.outputs(self.policy.initial))
+    def divergence(self, outputs: Array) -> Array:
+        found = self.policy.head.departure(outputs, self.outputs(self.policy.initial))
         return jnp.pad(found, (self.skipped, 0))
 
 

@@ -58,13 +58,13 @@ class Softmax(struct.PyTreeNode):
 
     def probs(self, params: optax.Params) -> Array:
         """(S, A)."""
-        return softmax(self._logits(params)) * self.free_mass + self.fixed
+        return softmax(self.outputs(params)) * self.free_mass + self.fixed
 
-    def divergence(self, params: optax.Params) -> Array:
-        """(S,): the KL divergence of the policy from the initial one."""
-        now, then = jax.nn.log_softmax(self._logits(params)), jax.nn.log_softmax(self.offsets)
+    def divergence(self, outputs: Array) -> Array:
+        """(S,): the KL divergence of the policy with these logits from the initial one."""
+        now, then = jax.nn.log_softmax(outputs), jax.nn.log_softmax(self.offsets)
         gaps = jnp.where(self.offsets > BARRED_LOGIT, now - then, 0)
         return jnp.sum(self.free_mass * jnp.exp(now) * gaps, -1)
 
-    def _logits(self, params: optax.Params) -> Array:
+    def outputs(self, params: optax.Params) -> Array:
         return self.model.tabulate(params) + self.offsets

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jax import Array
 
-from jaxoffpac.algorithms.dr_offpac.parts import Actor, Scene, State
+from jaxoffpac.algorithms.dr_offpac.parts import Actor, Regulariser, Scene, State
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.optimisers import Optimiser
 from jaxoffpac.backend.noise import Noise
@@ -27,27 +28,38 @@ class Ascent(struct.PyTreeNode):
         return state._replace(params=params, optimizer=optimizer)
 
 
-class Penalised(struct.PyTreeNode):
-    """Subtracts `kl_penalty` times the divergence from the initial policy."""
+class Regularised(struct.PyTreeNode):
+    """Adds the gradient of the regularisers' sum, from one backward pass through the policy."""
 
     actor: Actor
+    regularisers: tuple[Regulariser, ...]
 
     def init(self, state: State, settings: Settings) -> State:
+        for regulariser in self.regularisers:
+            state = regulariser.init(state, settings)
         return self.actor.init(state, settings)
 
     def update(self, state: State, gradient: optax.Params, scene: Scene, noise: Noise) -> State:
-        source, summary, penalty = scene.source, scene.source.summary, scene.settings.kl_penalty
-        if penalty is None and summary.penalty is not None:
-            penalty = summary.penalty * source.q_moments[1] / summary.reward_range
-        if penalty is not None:
-            shares = penalty * summary.state_shares
-            pull = jax.grad(lambda w: jnp.sum(shares * source.policy.divergence(w)))(state.params)
-            gradient = optax.tree.sub(gradient, pull)
+        active = [each for each in self.regularisers if each.is_on(state, scene)]
+
+        def total(params: optax.Params, state: State) -> tuple[Array, State]:
+            outputs, terms = scene.source.policy.outputs(params), jnp.zeros(())
+            for regulariser in active:
+                term, state = regulariser.term(outputs, state, scene)
+                terms += term
+            return terms, state
+
+        if active:
+            slope, state = jax.grad(total, has_aux=True)(state.params, state)
+            gradient = optax.tree.add(gradient, slope)
         return self.actor.update(state, gradient, scene, noise)
 
 
 class RandomIterate(struct.PyTreeNode):
-    """Keeps one iterate, drawn uniformly from all so far with the step's last two words."""
+    """Keeps one iterate, drawn uniformly from all so far by reservoir sampling (Vitter, 1985).
+
+    Iterate t replaces the one kept with probability 1 / t, from the step's last two words.
+    """
 
     actor: Actor
 
@@ -63,7 +75,8 @@ class RandomIterate(struct.PyTreeNode):
 class Averaged(struct.PyTreeNode):
     """Keeps a polynomial-decay average of the iterates (Shamir and Zhang, 2013).
 
-    Where actions are nearly tied the policy follows Q's errors, which come and go.
+    After step t, average += 4 / (4 + t) (w - average). Where actions are nearly tied the policy
+    follows Q's errors, which come and go.
     """
 
     actor: Actor

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxoffpac import checks
 from jaxoffpac.algorithms.dr_offpac import repairs, streams
-from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Averaged, Penalised, RandomIterate
+from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Averaged, RandomIterate, Regularised
 from jaxoffpac.algorithms.dr_offpac.audit import Audit
 from jaxoffpac.algorithms.dr_offpac.columns import EveryActionMixed
 from jaxoffpac.algorithms.dr_offpac.corrections import Forward
@@ -16,7 +16,8 @@ from jaxoffpac.algorithms.dr_offpac.critics import Fixed, LinearCritic, Off, lin
 from jaxoffpac.algorithms.dr_offpac.network_assembly import continuous_parts, critic_model
 from jaxoffpac.algorithms.dr_offpac.network_critics import network_critic
 from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
-from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Objective, Source
+from jaxoffpac.algorithms.dr_offpac.parts import Critic, Four, Objective, Regulariser, Source
+from jaxoffpac.algorithms.dr_offpac.regularisers import KLPenalty
 from jaxoffpac.algorithms.dr_offpac.settings import Given, Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.optimisers import Optimiser
@@ -131,10 +132,12 @@ def check_source(source: Source, settings: Settings) -> None:
             )
 
 
-def chosen_parts(settings: Settings, optimiser: Optimiser, iterate: str = "last") -> dict:
+def chosen_parts(
+    settings: Settings, optimiser: Optimiser, iterate: str = "last", *bonuses: Regulariser
+) -> dict:
     """The parts that hold no data. `iterate` is the default of that setting."""
     wrapper = ITERATES[iterate if settings.iterate == "auto" else settings.iterate]
-    actor = Penalised(Ascent(optimiser))
+    actor = Regularised(Ascent(optimiser), (KLPenalty(), *bonuses))
     return {
         "critic_one": CRITIC_ONE[settings.critic_one],
         "correction": CORRECTIONS[settings.mode](log_form=settings.form == "log"),

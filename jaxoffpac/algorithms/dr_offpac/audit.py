@@ -111,8 +111,8 @@ def _value_misfit(batch: Batch, q: Array | None, level: float) -> Array:
     """The size of the pairs' mean TD errors, over that of single ones or of a constant Q's."""
     if q is None:
         return jnp.ones(())
-    errors, shares = estimators.surprises(batch, q), batch.spread(1.0)
-    constant = estimators.surprises(batch, jnp.full_like(q, level))
+    errors, shares = estimators.residuals(batch, q), batch.spread(1.0)
+    constant = estimators.residuals(batch, jnp.full_like(q, level))
     units = (jnp.sum(batch.weights * each**2) for each in (errors, constant))
     means = batch.spread(errors) / jnp.where(shares > 0, shares, 1)
     return jnp.sqrt(jnp.sum(shares * means**2) / jnp.maximum(jnp.maximum(*units), 1e-30))
@@ -132,9 +132,8 @@ def _sufficient(right: Mapping[str, Array]) -> Array:
 
 
 def _spans(wide: Critic, narrow: Critic) -> bool:
-    match wide, narrow:
-        case LinearCritic(), LinearCritic():
-            return wide.model.spans(narrow.model)
+    if isinstance(wide, LinearCritic) and isinstance(narrow, LinearCritic):
+        return wide.model.spans(narrow.model)
     return False
 
 

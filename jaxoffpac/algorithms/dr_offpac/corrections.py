@@ -15,7 +15,10 @@ from jaxoffpac.algorithms.dr_offpac.solvers import Iterate
 
 
 class Adjoint(struct.PyTreeNode):
-    """Each gradient critic gives way to one scalar critic that solves its transpose."""
+    """G_DR = grad [In(Q + Q_fix) + E[rho_fix g Qbar(s')]], by the adjoint method.
+
+    One scalar critic, which solves the transposed equation, replaces each gradient critic.
+    """
 
     log_form: bool = struct.field(pytree_node=False)
 
@@ -34,7 +37,7 @@ class Adjoint(struct.PyTreeNode):
         tables = self._terms(Four(q, ratio, ratio_fix, q_fix), critics)
         gradient = jax.grad(self._surrogate)(scene.params, tables, fits, scene)
         flows = flow_equation(batch, estimators.imbalance(batch, ratio))
-        values = value_equation(batch, estimators.surprises(batch, q), self._density(ratio))
+        values = value_equation(batch, estimators.residuals(batch, q), self._density(ratio))
         return gradient, fits._replace(
             grad_q=critics.grad_q.update(fits.grad_q, flows, scene),
             grad_ratio=critics.grad_ratio.update(fits.grad_ratio, values, scene),
@@ -58,7 +61,7 @@ class Adjoint(struct.PyTreeNode):
 
 
 class Pathwise(Adjoint):
-    """The same gradient for continuous actions, taken through each action and not its weight."""
+    """The same gradient by reparameterisation: grad Qbar(s) = E[grad Q(s, a(w, noise))]."""
 
     def _surrogate(self, w: optax.Params, tables: Four, fits: Four, scene: Scene) -> Array:
         batch, critics = scene.batch, scene.source.critics

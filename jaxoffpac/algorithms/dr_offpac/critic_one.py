@@ -12,6 +12,8 @@ from jaxoffpac.algorithms.dr_offpac.parts import Four, Scene, State
 
 
 class Separate(struct.PyTreeNode):
+    """Q and the ratio each keep the step that their own solver took."""
+
     def init(self, fits: Four) -> None:
         return None
 
@@ -27,7 +29,15 @@ class Saddle(NamedTuple):
 
 
 class Joint(struct.PyTreeNode):
-    """Eq. 26. Without the reward term it is GradientDICE, and the saddle's `q` is only a dual."""
+    """Gradient descent-ascent on the saddle point of eq. 26, with C = E[x x^T]:
+
+        theta_q   += beta (c E[xbar(s0)] - A^T theta_rho - C theta_q)
+        theta_rho += beta (A theta_q - E[x r] - eta E[x])
+        eta       += beta (E[rho] - 1 - eta)
+
+    Without the reward term it is GradientDICE (Zhang, Liu and Whiteson, 2020), in which `q` is only
+    a dual variable.
+    """
 
     rewarded: bool = struct.field(pytree_node=False)
 

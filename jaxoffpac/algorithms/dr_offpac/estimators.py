@@ -19,13 +19,13 @@ def inflow(batch: Batch, ratio: Values) -> Array:
     return batch.births() if ratio is None else batch.births() + batch.arrivals(ratio)
 
 
-def surprises(batch: Batch, q: Values) -> Array:
-    """(N,): delta, all of which a correct Q averages away."""
+def residuals(batch: Batch, q: Values) -> Array:
+    """(N,): the Bellman residuals delta, whose mean at each pair is 0 for the true Q."""
     return batch.centred(batch.rewards) if q is None else td_errors(batch, batch.rewards, q)
 
 
 def imbalance(batch: Batch, ratio: Values) -> Array:
-    """The table of In(f; rho) - E[rho f], all of which a correct ratio averages away."""
+    """The table of the flow residual In(f; rho) - E[rho f], which is 0 for the true ratio."""
     births = batch.births()
     return births if ratio is None else flow_equation(batch, births).residual(ratio)
 
@@ -35,7 +35,7 @@ def value(batch: Batch, q: Values, ratio: Values) -> Array:
     direct = jnp.zeros(()) if q is None else batch.at_starts(q)
     if ratio is None:
         return direct
-    return direct + jnp.sum(batch.weighted(ratio).weights * surprises(batch, q))
+    return direct + jnp.sum(batch.weighted(ratio).weights * residuals(batch, q))
 
 
 def adjoint_surrogate(
@@ -51,8 +51,8 @@ def forward_correction(
     batch: Batch, q: Values, ratio: Values, grad_q: Values, grad_ratio: Values
 ) -> Array:
     """What G_DR (eq. 19) adds to G_I, in one direction of w: In(dQ) - E[rho dQ] + E[dRho delta]."""
-    surprise = batch.spread(surprises(batch, q))
-    return _inner(imbalance(batch, ratio), grad_q) + _inner(surprise, grad_ratio)
+    errors = batch.spread(residuals(batch, q))
+    return _inner(imbalance(batch, ratio), grad_q) + _inner(errors, grad_ratio)
 
 
 def _inner(table: Array, critic: Values) -> Array:

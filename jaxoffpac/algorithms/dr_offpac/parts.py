@@ -235,6 +235,18 @@ class Actor(Protocol):
         ...
 
 
+class Regulariser(Protocol):
+    """A term of the actor's objective, in units of the range of the rewards."""
+
+    def init(self, state: State, settings: Settings) -> State: ...
+
+    def is_on(self, state: State, scene: Scene) -> bool: ...
+
+    def term(self, outputs: Array, state: State, scene: Scene) -> tuple[Array, State]:
+        """Its value for these outputs of the policy, and the state with its weight tuned."""
+        ...
+
+
 class Auditor(Protocol):
     def warnings(self, settings: Settings, state: State, source: "Source") -> dict[str, Array]:
         """Sentences about the critics, each with whether it is true of this run."""

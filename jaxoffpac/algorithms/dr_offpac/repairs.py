@@ -21,14 +21,20 @@ REPAIRS = {"q": "grad_ratio", "ratio": "grad_q"}
 
 
 class Yielding(Adjoint):
+    """Adjoint mode in which a critic's update leaves its sum with its correction unchanged.
+
+    If Q moves by e, then Q_fix moves by the projection of -e onto its features; likewise rho_fix.
+    """
+
     def gradient(
         self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene
     ) -> tuple[optax.Params, Four]:
         critics = working(scene.source, scene.settings)
         scene = scene._replace(source=scene.source.replace(critics=critics))
-        match _followers(critics).get("q"):
-            case TableCritic(model=table) as repair if q is not None:
-                q = q + _beyond_the_data(repair.read(fits.grad_ratio, scene), table.weights > 0)
+        repair = _followers(critics).get("q")
+        if isinstance(repair, TableCritic) and q is not None:
+            seen = repair.model.weights > 0
+            q = q + _at_unseen_pairs(repair.read(fits.grad_ratio, scene), seen)
         return super().gradient(fits, q, ratio, scene)
 
     def follow(self, fits: Four, q: Array | None, ratio: Array | None, scene: Scene) -> Four:
@@ -87,15 +93,13 @@ def _followers(critics: Four[Critic]) -> dict[str, LinearCritic]:
     """By the role of each critic that learns, the correction that can give way to it."""
     found = {}
     for role, name in REPAIRS.items():
-        match getattr(critics, role), getattr(critics, name):
-            case Off(), _:
-                pass
-            case _, LinearCritic() as repair:
-                found[role] = repair
+        critic, repair = getattr(critics, role), getattr(critics, name)
+        if isinstance(repair, LinearCritic) and not isinstance(critic, Off):
+            found[role] = repair
     return found
 
 
-def _beyond_the_data(q_fix: Array, seen: ArrayLike) -> Array:
+def _at_unseen_pairs(q_fix: Array, seen: ArrayLike) -> Array:
     """Q_fix at the pairs that a table has no data for: the lowest that it is at any other.
 
     Left at zero there, it would send the policy after Q's errors wherever they cannot be seen.

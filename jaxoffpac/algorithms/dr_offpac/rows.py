@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.dr_offpac import repairs
-from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Penalised
+from jaxoffpac.algorithms.dr_offpac.actors import Ascent, Regularised
 from jaxoffpac.algorithms.dr_offpac.batch import Batch
 from jaxoffpac.algorithms.dr_offpac.critic_one import Separate
 from jaxoffpac.algorithms.dr_offpac.critics import Off, TableCritic
@@ -27,7 +27,7 @@ from jaxoffpac.models.state_models import StateTable
 
 # A batch has three states per transition. A row costs about four times as much when it is drawn.
 STATES_PER_TRANSITION = 3 * 4
-LOCAL_PARTS = Discounted, FiniteStream, Softmax, repairs.Yielding, Separate, Penalised
+LOCAL_PARTS = Discounted, FiniteStream, Softmax, repairs.Yielding, Separate, Regularised
 
 T = TypeVar("T")
 Widen = Callable[[State], State]
@@ -50,7 +50,7 @@ class AllRows:
 
 
 class DrawnRows(NamedTuple):
-    """Q keeps its common level apart, and Adam makes up for the steps that a row has missed."""
+    """Sparse updates. Q's common level is kept apart, and Adam catches up on each row's steps."""
 
     optimiser: Optimiser
     working: Four
@@ -115,9 +115,8 @@ def visited(source: Source, settings: Settings) -> Rows:
         and settings.optimizer in ("adam", "sgd")
         and settings.kl_penalty is None
     )
-    match source.actor:
-        case Penalised(actor=Ascent() as actor) if local and type(actor) is Ascent:
-            return DrawnRows(actor.optimiser, working)
+    if local and isinstance(actor := source.actor, Regularised) and type(actor.actor) is Ascent:
+        return DrawnRows(actor.actor.optimiser, working)
     return AllRows()
 
 

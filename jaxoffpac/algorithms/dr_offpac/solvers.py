@@ -42,12 +42,12 @@ def shift(iterate: Iterate, change: Array) -> Iterate:
 
 
 def td(iterate: Iterate, error: Error, step: float) -> Iterate:
-    """theta += beta C^-1 e, where whitening has made C the identity."""
+    """Preconditioned TD(0) (Sutton, 1988): theta += beta C^-1 e. Whitening has made C = I."""
     return Iterate(iterate.params + step * error(iterate.params))
 
 
 def gtd(iterate: Iterate, error: Error, step: float) -> Iterate:
-    """h += beta (e - h) and theta += beta A^T h, both from the values before the step."""
+    """GTD (Sutton, Szepesvari and Maei, 2008): h += beta (e - h), and theta += beta A^T h."""
     params, trace, _ = iterate
     residual, minus_transpose = jax.vjp(error, params)
     return Iterate(params - step * minus_transpose(trace)[0], trace + step * (residual - trace))
@@ -55,7 +55,7 @@ def gtd(iterate: Iterate, error: Error, step: float) -> Iterate:
 
 @jax.default_matmul_precision("highest")
 def lstd(iterate: Iterate, error: Error, step: float) -> Iterate:
-    """Running means of A and b, then a ridge solve.
+    """LSTD (Bradtke and Barto, 1996): a ridge solve of A theta = b, on their running means.
 
     The ridge pulls towards the last parameters instead of zero, so it leaves no bias.
     """

@@ -29,10 +29,14 @@ DIVERGED_NORM = 1e4
 
 
 class DROffPAC(Settings):
-    """Doubly robust off-policy actor-critic, on a `FiniteMDP`, `Transitions` or `Experience`.
+    """Doubly robust off-policy actor-critic (Xu, Yang, Wang and Liang, 2021).
 
-    On an `Environment` each step first acts in `num_envs` copies of it, and the batches come from
-    a replay buffer.
+    Four critics learn Q, the density ratio rho, and their gradients dQ and dRho. The policy ascends
+    G_DR = grad In(Q) + In(dQ) - E[rho dQ] + E[dRho delta], where delta is the TD error,
+    In(f) = c E[fbar(s0)] + E[rho g fbar(s')], and fbar is f averaged over the policy's actions.
+
+    It learns from a `FiniteMDP`, `Transitions` or `Experience`. On an `Environment` each step first
+    acts in `num_envs` copies of it, and the batches come from a replay buffer.
     """
 
     @classmethod

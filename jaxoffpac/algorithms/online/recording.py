@@ -38,7 +38,7 @@ def experience_from_policy(
     if not checks.is_count(steps, MAX_STEPS) or steps < len(turns):
         raise InputError(f"steps is {steps!r}; expected {len(turns)} to {MAX_STEPS:,}.")
     if policy is not None or params:
-        _check_params(policy, params)
+        _check_policy(environment, policy, params)
     keys = jax.random.split(jax.random.key(seed), len(turns))
     parts = [
         _played(-(-steps // len(turns)), world, policy, *turn)
@@ -84,12 +84,20 @@ def _world(environment: Environment) -> World:
     return World(environment.identified(), None)
 
 
-def _check_params(policy: ObservedPolicy | None, params: tuple[optax.Params, ...]) -> None:
+def _check_policy(
+    environment: Environment, policy: ObservedPolicy | None, params: tuple[optax.Params, ...]
+) -> None:
     def shapes(tree: optax.Params) -> list:
         return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
     if not isinstance(policy, ObservedPolicy):
         raise InputError("policy must be that of a source: algorithm.prepare(environment).policy.")
+    ours, theirs = (
+        (type(head), head.noise_size if isinstance(head, Gaussian) else head.outputs)
+        for head in (policy.head, environment.head)
+    )
+    if ours != theirs:
+        raise InputError("The policy was prepared for another environment's actions.")
     if not params or any(shapes(each) != shapes(policy.initial) for each in params):
         raise InputError(
             "After the policy, give one run's parameters for it, such as "

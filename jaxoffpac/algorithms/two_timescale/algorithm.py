@@ -71,9 +71,11 @@ class Transition(NamedTuple):
 
 
 class TwoTimescale(Algorithm):
-    """Online actor-critic along one unbroken trajectory of a `FiniteMDP` or an `Environment`.
+    """Two time-scale actor-critic (Wu, Zhang, Xu and Gu, 2020), along one unbroken trajectory.
 
-    An episodic problem restarts when it ends.
+    With delta = r - eta + V(s') - V(s), each sample moves eta by gamma_t (r - eta), the critic by
+    beta_t delta grad V(s), and the policy by alpha_t delta grad log pi(a | s). It runs on a
+    `FiniteMDP` or an `Environment`, and an episodic one restarts when it ends.
     """
 
     default_steps: ClassVar[int] = 1_000_000
@@ -189,8 +191,8 @@ class TwoTimescale(Algorithm):
             critic.encode(world.observe(x)) for x in (move.successor, move.position)
         )
         values = Values(*(critic.apply(omega, each)[0] for each in (here, there, following)))
-        judged, values = source.rule.judged(state.memory, move, values, self, source)
-        delta, excess = source.objective.errors(judged, eta, values, source)
+        rewarded, values = source.rule.td_terms(state.memory, move, values, self, source)
+        delta, excess = source.objective.errors(rewarded, eta, values, source)
         score = source.rule.score(score, outputs, delta, self, source)
         # Otherwise one update would read the other's table late, and force a copy of it.
         delta, score, excess = stored((stored_on_accelerators(delta), score, excess))

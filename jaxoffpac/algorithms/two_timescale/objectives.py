@@ -60,7 +60,7 @@ class Objective(Protocol):
 
 
 class AverageReward(struct.PyTreeNode):
-    """The reward per step of one unbroken trajectory."""
+    """The reward per step of one unbroken trajectory: delta = r - eta + V(s') - V(s)."""
 
     discounted: ClassVar[bool] = False
 
@@ -69,9 +69,8 @@ class AverageReward(struct.PyTreeNode):
         return 0
 
     def fitted(self, source: "Source", problem: FiniteMDP | Environment) -> "Source":
-        match problem:
-            case FiniteMDP():
-                problem.check_recurrent()
+        if isinstance(problem, FiniteMDP):
+            problem.check_recurrent()
         return source
 
     def first_weight(self) -> None:

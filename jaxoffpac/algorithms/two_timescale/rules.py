@@ -38,7 +38,7 @@ class Rule(Protocol[T]):
 
     def init(self) -> T: ...
 
-    def judged(
+    def td_terms(
         self, memory: T, move: Move, outputs: Values, settings: "TwoTimescale", source: "Source"
     ) -> tuple[Move, Values]:
         """The move and the values that the TD error is made of, given the critic's outputs."""
@@ -66,10 +66,14 @@ class Rule(Protocol[T]):
 
 
 class Paper(struct.PyTreeNode):
+    """The steps of Wu et al. (2020): each model moves by its step size times delta z."""
+
     def init(self) -> None:
         return None
 
-    def judged(self, memory: None, move: Move, outputs: Values, *_: object) -> tuple[Move, Values]:
+    def td_terms(
+        self, memory: None, move: Move, outputs: Values, *_: object
+    ) -> tuple[Move, Values]:
         return move, outputs
 
     def score(self, score: Array, *_: object) -> Array:
@@ -104,7 +108,7 @@ class Bounded(struct.PyTreeNode):
     def init(self) -> Statistics:
         return Statistics(self.returns.finite(), jnp.zeros(()), jnp.zeros(self.grid.size))
 
-    def judged(
+    def td_terms(
         self,
         memory: Statistics,
         move: Move,

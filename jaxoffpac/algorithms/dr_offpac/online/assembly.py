@@ -12,10 +12,10 @@ from jaxoffpac.algorithms.dr_offpac.columns import DrawnActions, EveryAction
 from jaxoffpac.algorithms.dr_offpac.network_assembly import continuous_parts
 from jaxoffpac.algorithms.dr_offpac.objectives import chosen_objective
 from jaxoffpac.algorithms.dr_offpac.online.critics import online_critics
-from jaxoffpac.algorithms.dr_offpac.online.entropy import Entropic
 from jaxoffpac.algorithms.dr_offpac.online.lookahead import OneStep, TreeBackup, Uncorrected
 from jaxoffpac.algorithms.dr_offpac.online.replay import Replay
 from jaxoffpac.algorithms.dr_offpac.parts import Source
+from jaxoffpac.algorithms.dr_offpac.regularisers import EntropyBonus
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
 from jaxoffpac.algorithms.online.acting import DEFAULT_NETWORK, Actors, scaled_world
@@ -69,8 +69,7 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     pace = _pace(settings, head, walk.layout.size)
     optimiser = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=pace.actor_step)
     optimiser.rehearse(policy.init, settings)
-    parts = assembly.chosen_parts(settings, optimiser, "average")
-    parts["actor"] = Entropic(parts["actor"])
+    parts = assembly.chosen_parts(settings, optimiser, "average", EntropyBonus())
 
     if not isinstance(head, Gaussian):
         columns = EveryAction()

@@ -93,9 +93,8 @@ def on_rows(critics: Four[Critic], batch: Batch) -> Four[Critic]:
     """`critics`, with each `Basis` on this batch."""
 
     def placed(critic: Critic) -> Critic:
-        match critic:
-            case LinearCritic(model=Basis() as basis):
-                return critic.replace(model=basis.on(batch))
+        if isinstance(critic, LinearCritic) and isinstance(critic.model, Basis):
+            return critic.replace(model=critic.model.on(batch))
         return critic
 
     return Four(*map(placed, critics))

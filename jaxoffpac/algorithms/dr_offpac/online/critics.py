@@ -71,10 +71,10 @@ def _linear(
     inputs, columns = policy.scaling(walk.observations), policy.head.outputs
     if isinstance(policy.head, Gaussian):
         inputs, columns = np.c_[inputs, policy.head.standardised(walk.actions)], 1
-    match getattr(settings, role) or FOURIER:
-        case RandomFourier() as fourier if settings.whiten:
-            solver = chosen_solver(settings.solver, (fourier.count + 1) * columns, stable=False)
-            return LinearCritic(cast(Linear, Basis.build(fourier, inputs, columns)), role, solver)
+    fourier = getattr(settings, role) or FOURIER
+    if isinstance(fourier, RandomFourier) and settings.whiten:
+        solver = chosen_solver(settings.solver, (fourier.count + 1) * columns, stable=False)
+        return LinearCritic(cast(Linear, Basis.build(fourier, inputs, columns)), role, solver)
     raise InputError(
         f"{because} needs linear critics. On an environment those are whitened Fourier features, "
         f"so {role} must be a RandomFourier or None, and whiten must be True."

@@ -72,7 +72,7 @@ class Replay(struct.PyTreeNode):
     backup: Backup
     grid: Grid
     returns: Returns
-    """What random actions earn."""
+    """The statistics of a random walk's rewards, from which a run's own begin."""
     batch_size: int = struct.field(pytree_node=False)
     table_size: int = struct.field(pytree_node=False)
     buffer_size: int = struct.field(pytree_node=False)
@@ -120,7 +120,7 @@ class Replay(struct.PyTreeNode):
         self, memory: Memory, words: Array, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[Memory, Batch, Source]:
         words = words[: self.noise_size(settings)].reshape(-1, self.batch_size)
-        source = source.replace(summary=_brought_up_to(source, memory.returns, settings))
+        source = source.replace(summary=_current_summary(source, memory.returns, settings))
         slots = memory.buffer.transitions.draw(words[0])
 
         steps = self._steps(memory, slots, source, settings)
@@ -154,7 +154,7 @@ def _largest_bonus(source: Source, returns: Returns, settings: Settings) -> Arra
     return 0.0 if settings.novelty is None else settings.novelty * spread
 
 
-def _brought_up_to(source: Source, returns: Returns, settings: Settings) -> Summary:
+def _current_summary(source: Source, returns: Returns, settings: Settings) -> Summary:
     summary, lowest, highest = source.summary, jnp.min(returns.lowest), jnp.max(returns.highest)
     reward_range = jnp.maximum(summary.reward_range, highest - lowest)
     spread = source.objective.q_moments(returns, source.gamma)[1]
