@@ -56,6 +56,7 @@ def learn_network(
         kl_penalty=settings.kl_penalty and settings.kl_penalty / (np.ptp(data.rewards) or 1),
         anneal=settings.steps,
         ratio_clip=RATIO_CLIP,
+        action_gradient="score",
         **dict.fromkeys(("policy", "q", "ratio", "grad_q", "grad_ratio"), network),
     )
     clone = algorithm.prepare(data).policy
