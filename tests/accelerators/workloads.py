@@ -53,6 +53,8 @@ def sweeps():
     sweep(jo.DROffPAC(policy=nnx_layer(), q=jo.Structured(cases.SMALL)), environment)
     sweep(jo.DROffPAC(estimator="I", solver="gtd"), environment)
     sweep(jo.DROffPAC(objective="average-reward"), MDP)
+    sweep(jo.DROffPAC(action_gradient="score", estimator="I"), cases.experience(continuous=True))
+    jo.experience_from_policy(environment, steps=2)
     sweep(jo.SAC(), environment.replace(actions=(-1, 1)))
     sweep(jo.DQN(), environment)
     sweep(jo.PPO(), environment)

@@ -185,7 +185,7 @@ def on_a_batch(count, continuous=False, **settings):
 @pytest.mark.parametrize("count", [20, 2_000], ids=["tabulated", "drawn"])
 def test_a_batchs_rows_stand_for_its_transitions(count):
     (batch, *_), _ = on_a_batch(count, batch_size=16, behaviour_share=0.2)
-    states = count * np.vstack([rows for rows in batch.rows[::-1] if rows is not None])[:, 0]
+    states = count * np.vstack([rows for rows in batch.rows[1::-1] if rows is not None])[:, 0]
     drawn = np.asarray(batch.rewards)
     assert_allclose(states[batch.pairs // 2], drawn)
     assert_allclose(batch.pairs % 2, drawn % 2)
@@ -198,7 +198,7 @@ def test_a_batchs_rows_stand_for_its_transitions(count):
 
 def test_drawn_actions_give_an_unbiased_gradient():
     """For u ~ N(m, s^2), E[u^2] has the derivative 2 m in m, and 2 s^2 in log s."""
-    scene, _ = on_a_batch(20, continuous=True, batch_size=8_192)
+    scene, _ = on_a_batch(20, continuous=True, batch_size=8_192, action_gradient="score")
     states, actions = np.moveaxis(scene.batch.rows.inputs, -1, 0)
 
     def mean_square(params):
@@ -209,7 +209,9 @@ def test_drawn_actions_give_an_unbiased_gradient():
 
 
 def test_the_default_penalty_pulls_where_the_policy_acts():
-    scene, data = on_a_batch(2_000, True, batch_size=16, optimizer="sgd", actor_step=1.0)
+    scene, data = on_a_batch(
+        2_000, True, batch_size=16, optimizer="sgd", actor_step=1.0, iterate="last"
+    )
     batch, source, algorithm, params = scene[:4]
     state = source.actor.init(State(params, None, None, None, None), algorithm)
     moved = jax.jit(
