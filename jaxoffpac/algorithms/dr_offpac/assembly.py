@@ -173,8 +173,8 @@ def _observed_critic(
         return Off()
     may_share = role in repairs.REPAIRS.values() and settings.estimator == "DR" and not tabulated
     model = critic_model(getattr(settings, role), MLP(), policy, may_share)
-    solver = "slow adam" if isinstance(model, SharedHead) else "adam"
-    return network_critic(role, model).replace(solver=solver)
+    critic = network_critic(role, model)
+    return critic.replace(solver="slow adam") if isinstance(model, SharedHead) else critic
 
 
 def _softmax(settings: Settings, data: Transitions, seen: np.ndarray) -> Softmax:

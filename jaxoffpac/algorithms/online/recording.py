@@ -61,7 +61,7 @@ def experience_from_buffer(environment: Environment, state: Any) -> Experience:
             "jax.tree.map(lambda leaf: leaf[0], result.state) after a sweep of SAC."
         )
     encode, head = _world(environment).encode, environment.head
-    slots, starts = (np.arange(int(ring.filled)) for ring in (buffer.transitions, buffer.starts))
+    slots, starts = (jnp.arange(int(ring.filled)) for ring in (buffer.transitions, buffer.starts))
     actions = np.asarray(buffer.actions)[slots]
     if isinstance(head, Gaussian):
         actions = head.centre + head.scale * actions
@@ -72,7 +72,7 @@ def experience_from_buffer(environment: Environment, state: Any) -> Experience:
         buffer.rewards[slots],
         encode(buffer.after(slots)),
         ~buffer.continues[slots],
-        starts=encode(buffer.draw_starts(starts.astype(np.uint32))),
+        starts=encode(buffer.draw_starts(starts.astype(jnp.uint32))),
     )
 
 
