@@ -97,9 +97,7 @@ def observed_source(settings: Settings, data: Experience) -> Source:
     _check_offline(settings)
     _check_networks(settings)
     policy = _observed_policy(settings, data)
-    # Annealing takes the noise out of the last iterate, as an average would.
-    iterate = "average" if settings.anneal is None else "last"
-    parts, actions = chosen_parts(settings, NETWORK_OPTIMISER, iterate), data.actions
+    parts, actions = chosen_parts(settings, NETWORK_OPTIMISER, "average"), data.actions
     columns, penalty = EveryActionMixed(), DISCRETE_PENALTY
     if isinstance(policy.head, Gaussian):
         actions, penalty = policy.head.standardised(actions), CONTINUOUS_PENALTY

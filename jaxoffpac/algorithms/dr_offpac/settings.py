@@ -55,8 +55,7 @@ class Settings(Algorithm):
     """Sum over actions, or draw one and use the score function."""
     iterate: Literal["auto", "last", "random", "average"] = static("auto")
     """Return the last policy; one drawn uniformly from all steps, as the theorems do; or an average
-    of the later parameters. auto: the average on an environment, and on `Experience` without
-    `anneal`. Otherwise the last."""
+    of the later parameters. auto: the average on an environment or `Experience`, else the last."""
     whiten: bool = static(True)
     """Whiten the critics' features, and scale their tables, on the data."""
     project: bool = static(False)

@@ -57,6 +57,7 @@ def learn_network(
         anneal=settings.steps,
         ratio_clip=RATIO_CLIP,
         action_gradient="score",
+        iterate="last",
         **dict.fromkeys(("policy", "q", "ratio", "grad_q", "grad_ratio"), network),
     )
     clone = algorithm.prepare(data).policy
