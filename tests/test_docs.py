@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # It starts other processes, and so has tests of its own.
 RECIPES = ROOT / "docs" / "experiments.md"
-# Slow examples beside the main pages', which run in CI.
-LONG_PAGES = []
+# The main pages run in CI, and so do all others that are quick.
+LONG_PAGES = [page for page in PAGES if page.stem in ("baselines", "offline")]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:uv run )?jaxoffpac (.*)", re.MULTILINE)
 

@@ -27,7 +27,7 @@ from jaxoffpac.sweeps.evaluation import Evaluation
 from jaxoffpac.sweeps.exact import Exact
 from jaxoffpac.sweeps.loop import Job, Run
 from jaxoffpac.sweeps.plan import Plan, make_plan
-from jaxoffpac.sweeps.results.exporting import Actor, Actors
+from jaxoffpac.sweeps.results.exporting import Exports, LivePolicy
 from jaxoffpac.sweeps.results.result import Outcome, SweepResult
 from jaxoffpac.sweeps.variants import Environments, Variants
 
@@ -44,7 +44,7 @@ class Cell:
     exact: Exact | None
     measure: Partial | None
     variants: Variants
-    actor: Actor | None
+    policy: LivePolicy | None
     store: Checkpoints | None = None
 
     @classmethod
@@ -71,9 +71,9 @@ class Cell:
 
         jobs = list(map(job, cases))
         seen = first.environment if isinstance(getattr(first, first.role), Environment) else None
-        actor = Actor.of([each.source.policy for each in jobs], seen)
+        policy = LivePolicy.of([each.source.policy for each in jobs], seen)
         variants = Variants.of(jobs, index)
-        return cls(case, first.problem, design, jobs[0], exact, measure, variants, actor)
+        return cls(case, first.problem, design, jobs[0], exact, measure, variants, policy)
 
     def runs(self, indices: np.ndarray) -> Run:
         """The runs at the given places of the flattened grid, in which seeds vary fastest."""
@@ -141,15 +141,15 @@ class Cell:
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), outcomes[0].params
         )
-        actor = self.actor and dataclasses.replace(self.actor, params=shapes)
+        policy = self.policy and dataclasses.replace(self.policy, params=shapes)
         variants = np.broadcast_to(self.variants.chosen, self.design.shape[:-1])
-        actors = Actors([actor], np.stack([np.zeros_like(variants), variants], -1))
-        given = outcomes, self.axes, self.design.schedule, self.optimal, description, actors
+        exports = Exports([policy], np.stack([np.zeros_like(variants), variants], -1))
+        given = outcomes, self.axes, self.design.schedule, self.optimal, description, exports
         return SweepResult.assemble(*given)
 
     def _with_warnings(self, outcome: Outcome) -> Outcome:
         means = outcome.curves.get("reward")
-        found = rewards.unvarying(self.case.algorithm, self.problem, means)
+        found = rewards.constant_reward_warnings(self.case.algorithm, self.problem, means)
         if self.store:
             notes = migrations.notes(self.case.algorithm, self.store.begun_in)
             found |= dict.fromkeys(notes, np.array(True))

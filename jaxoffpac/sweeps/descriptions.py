@@ -64,15 +64,15 @@ def plain_settings(settings: Mapping[str, object]) -> dict[str, Json]:
     return {name: plain(value) for name, value in settings.items()}
 
 
-def worded(setting: Json) -> Json:
+def as_cell_value(setting: Json) -> Json:
     """A `plain` setting for a table's cell: itself if it is a scalar, or else as Python text."""
     if isinstance(setting, Mapping):
         ((title, content),) = setting.items()
         if isinstance(content, Mapping):
-            return f"{title}({', '.join(f'{k}={worded(v)}' for k, v in content.items())})"
+            return f"{title}({', '.join(f'{k}={as_cell_value(v)}' for k, v in content.items())})"
         return f"{title}({content})"
     if isinstance(setting, list):
-        return f"({', '.join(str(worded(item)) for item in setting)})"
+        return f"({', '.join(str(as_cell_value(item)) for item in setting)})"
     return setting
 
 

@@ -13,7 +13,7 @@ from jaxoffpac.problems.transitions import Transitions
 ROUNDING = 1e-6
 
 
-def unvarying(
+def constant_reward_warnings(
     algorithm: Algorithm, problem: object, means: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """Warnings, each with the runs that it is about. `means` is any curve of their rewards."""
@@ -28,7 +28,9 @@ def unvarying(
     rewards = problem.rewards[drawn]
     if np.ptp(rewards) > 0:
         return {}
-    return dict.fromkeys(_said(algorithm, rewards[0], problem.terminated[drawn]), np.array(True))
+    return dict.fromkeys(
+        _messages(algorithm, rewards[0], problem.terminated[drawn]), np.array(True)
+    )
 
 
 def _observed(algorithm: Algorithm, world: Environment, means: np.ndarray) -> dict[str, np.ndarray]:
@@ -44,11 +46,11 @@ def _observed(algorithm: Algorithm, world: Environment, means: np.ndarray) -> di
     return {
         sentence: stays_at(level)
         for level in np.unique([walk.rewards.min(), walk.rewards.max()])
-        for sentence in _said(algorithm, level, walk.terminated)
+        for sentence in _messages(algorithm, level, walk.terminated)
     }
 
 
-def _said(algorithm: Algorithm, reward: float, terminated: np.ndarray) -> list[str]:
+def _messages(algorithm: Algorithm, reward: float, terminated: np.ndarray) -> list[str]:
     fact = f"The rewards never vary: every one is {reward + 0.0:g}"
     if reward == 0 or terminated.all():
         return [f"{fact}, so there is nothing to learn from."]

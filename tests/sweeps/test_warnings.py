@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxoffpac as jo
-from jaxoffpac.sweeps.rewards import unvarying
+from jaxoffpac.sweeps.rewards import constant_reward_warnings
 
 GARNET = jo.problems.garnet(5, 2, 2)
 FLAT = GARNET.replace(rewards=np.full_like(GARNET.rewards, 2))
@@ -62,4 +62,6 @@ def test_only_the_seeds_that_met_no_reward_are_named():
 def test_a_constant_reward_matters_unless_the_returns_vary(algorithm, rewards, terminated, said):
     columns = [0, 0, 0], [0, 1, 1], rewards, [0, 0, 0], terminated
     data = jo.Transitions.from_arrays(*columns, starts=[0], weights=[1, 1, 0])
-    assert [said in text for text in unvarying(algorithm, data, None)] == [True] * bool(said)
+    assert [said in text for text in constant_reward_warnings(algorithm, data, None)] == [
+        True
+    ] * bool(said)

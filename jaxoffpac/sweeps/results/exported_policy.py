@@ -16,7 +16,7 @@ from jax import Array
 from jaxoffpac.algorithms.base import is_traced
 from jaxoffpac.errors import InputError
 from jaxoffpac.storage import folders, npz
-from jaxoffpac.sweeps.results.programs import Program
+from jaxoffpac.sweeps.results.programs import StoredProgram
 
 ARRAYS = "parameters.npz"
 # Jumanji's name for the mask inside an observation.
@@ -82,8 +82,8 @@ class ExportedPolicy:
         return f"A run's policy, from {size} observed numbers to {actions} actions"
 
     @functools.cached_property
-    def _program(self) -> Program:
-        return Program(self.arrays["code"].tobytes(), self.architecture["signature"])
+    def _program(self) -> StoredProgram:
+        return StoredProgram(self.arrays["code"].tobytes(), self.architecture["signature"])
 
     @functools.cached_property
     def _weights(self) -> dict[str, np.ndarray]:

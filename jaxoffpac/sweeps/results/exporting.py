@@ -21,10 +21,10 @@ from jaxoffpac.storage import folders, npz
 from jaxoffpac.sweeps.evaluation import likeliest
 from jaxoffpac.sweeps.loop import is_numeric
 from jaxoffpac.sweeps.results.exported_policy import ARRAYS, ExportedPolicy, leaf_name
-from jaxoffpac.sweeps.results.programs import Program
+from jaxoffpac.sweeps.results.programs import StoredProgram
 
 
-class Template(NamedTuple):
+class PolicyTemplate(NamedTuple):
     """A cell's `ExportedPolicy`, but for a run's parameters."""
 
     architecture: dict[str, Any]
@@ -40,8 +40,8 @@ class Template(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Actor:
-    """A cell's live policy. It becomes a `Template` only when it is saved or exported."""
+class LivePolicy:
+    """A cell's live policy. It becomes a `PolicyTemplate` only when it is saved or exported."""
 
     policies: Sequence[Any]
     """One for each variant of the environment."""
@@ -65,13 +65,13 @@ class Actor:
         return None
 
     @functools.cached_property
-    def template(self) -> Template:
+    def template(self) -> PolicyTemplate:
         try:
             return self._template()
         except Exception as error:  # A user's module may fail in any way, and a save must not.
-            return Template({"reason": f"{error!s:.300}"}, {})
+            return PolicyTemplate({"reason": f"{error!s:.300}"}, {})
 
-    def _template(self) -> Template:
+    def _template(self) -> PolicyTemplate:
         layout, first = Layout.of(self.observation), self.policies[0]
         takes_mask = isinstance(self.head, Categorical)
         takes_mask &= self.masked or isinstance(first, ObservedPolicy)
@@ -91,7 +91,7 @@ class Actor:
         variants = [_arrays(policy, layout.size) for policy in self.policies]
         inputs = {"observation": np.zeros(layout.size), **variants[0], **_by_name(self.params)}
         inputs |= {"allowed": np.zeros(self.head.outputs, bool)} if takes_mask else {}
-        program = Program.of(act, jax.tree.map(shape_of, inputs))
+        program = StoredProgram.of(act, jax.tree.map(shape_of, inputs))
         kept = [name for name in variants[0] if name in program.inputs or name == "centre"]
         arrays = {name: np.stack([each[name] for each in variants]) for name in kept}
         parts = jax.tree.leaves_with_path(self.observation)
@@ -102,19 +102,21 @@ class Actor:
             "masked": self.masked,
             "signature": program.signature,
         }
-        return Template(architecture, arrays | {"code": np.frombuffer(program.code, np.uint8)})
+        return PolicyTemplate(
+            architecture, arrays | {"code": np.frombuffer(program.code, np.uint8)}
+        )
 
 
-class Actors(NamedTuple):
+class Exports(NamedTuple):
     """Those of all the cells that began."""
 
-    cells: list[Actor | Template | None]
+    cells: list[LivePolicy | PolicyTemplate | None]
     places: np.ndarray
     """The cell and the variant at each point of the grid, along a last axis."""
 
-    def template(self, cell: int) -> Template | None:
-        actor = self.cells[cell]
-        return actor.template if isinstance(actor, Actor) else actor
+    def template(self, cell: int) -> PolicyTemplate | None:
+        policy = self.cells[cell]
+        return policy.template if isinstance(policy, LivePolicy) else policy
 
 
 def save_table(probs: np.ndarray, folder: Path, overwrite: bool) -> None:

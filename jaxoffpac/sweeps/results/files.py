@@ -12,7 +12,7 @@ from jaxoffpac.storage.folders import finish_saving, output_folder
 from jaxoffpac.storage.manifests import read_manifest
 from jaxoffpac.storage.npz import read_arrays, write_arrays
 from jaxoffpac.sweeps.labels import Label
-from jaxoffpac.sweeps.results.exporting import Actors, Template
+from jaxoffpac.sweeps.results.exporting import Exports, PolicyTemplate
 from jaxoffpac.sweeps.results.labelling import cell_keys, labelled
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ FILES = "arrays.npz", "policy.npz", "summary.csv", "curves.png"
 def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
     steps = result.curves["step"].values.tolist()
     details = result.description | {"steps": steps, "warnings": list(result.warned)}
-    actors, params = result.actors, result.params
-    templates = list(map(actors.template, range(len(actors.cells)))) if actors else []
-    details["actors"] = [each and each.architecture for each in templates]
+    exports, params = result.exports, result.params
+    templates = list(map(exports.template, range(len(exports.cells)))) if exports else []
+    details["exports"] = [each and each.architecture for each in templates]
     if result.description.get("params_by_cell"):
         places = enumerate(_cell_keys(result.description))
         params = {str(place): params[key] for place, key in places if key in params}
@@ -38,8 +38,8 @@ def write(result: "SweepResult", folder: Path, overwrite: bool) -> None:
             "curves": dict(result.curves),
             "warned": {str(place): runs for place, runs in enumerate(result.warned.values())},
             "params": serialization.to_state_dict(params),
-            "actors": {str(cell): each.arrays for cell, each in enumerate(templates) if each},
-            "actor_places": actors and actors.places,
+            "exports": {str(cell): each.arrays for cell, each in enumerate(templates) if each},
+            "export_places": exports and exports.places,
         }
         flat = traverse_util.flatten_dict(parts, sep="/")
         arrays = {name: np.asarray(part) for name, part in flat.items() if part is not None}
@@ -65,11 +65,11 @@ def read(folder: Path) -> dict:
         sentences = description.pop("warnings", ())
         warned = {sentence: flat[f"warned/{place}"] for place, sentence in enumerate(sentences)}
         params = traverse_util.unflatten_dict(flat, sep="/")["params"]
-        actors = _actors(description.pop("actors", ()), flat)
+        exports = _exports(description.pop("exports", ()), flat)
         if description.get("params_by_cell"):
             keys = _cell_keys(description)
             params = {keys[int(place)]: params[place] for place in sorted(params, key=int)}
-        fields = {"params": params, "description": description, "actors": actors}
+        fields = {"params": params, "description": description, "exports": exports}
         return labelled(axes, curves, flat, warned) | fields
     except (OSError, ValueError, LookupError) as error:
         raise InputError(f"The saved sweep in {folder} is damaged: {error}") from error
@@ -80,18 +80,18 @@ def _cell_keys(description: dict) -> list:
     return cell_keys({name: grid[name] for name in description["cell_axes"]})
 
 
-def _actors(architectures: list[dict | None], arrays: dict) -> Actors | None:
+def _exports(architectures: list[dict | None], arrays: dict) -> Exports | None:
     """Formats before 4 have none."""
 
-    def template(cell: int, architecture: dict) -> Template:
-        prefix = f"actors/{cell}/"
+    def template(cell: int, architecture: dict) -> PolicyTemplate:
+        prefix = f"exports/{cell}/"
         own = {
             name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
         }
-        return Template(architecture, own)
+        return PolicyTemplate(architecture, own)
 
     cells: list = [each and template(cell, each) for cell, each in enumerate(architectures)]
-    return Actors(cells, arrays["actor_places"]) if cells else None
+    return Exports(cells, arrays["export_places"]) if cells else None
 
 
 def _as_text(label: Label) -> Label:

@@ -14,7 +14,7 @@ from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.descriptions import Json, plain_settings
 from jaxoffpac.sweeps.labels import TRIAL, located
 from jaxoffpac.sweeps.loop import classes_in
-from jaxoffpac.sweeps.results.exporting import Actors
+from jaxoffpac.sweeps.results.exporting import Exports
 from jaxoffpac.sweeps.results.labelling import Arrays, cell_key, labelled
 from jaxoffpac.sweeps.results.result import SweepResult
 
@@ -86,11 +86,11 @@ def joined(axes: Axes, results: Sequence[SweepResult]) -> SweepResult:
         by_name([each.warned for each in results]),
     )
     state = None if any(state is None for state in states) else trees(states)
-    own = [each.actors for each in results if each.actors]
+    own = [each.exports for each in results if each.exports]
     located_at = stacked([each.places + np.array([cell, 0]) for cell, each in enumerate(own)])
-    actors = Actors([each.cells[0] for each in own], np.asarray(located_at))
+    exports = Exports([each.cells[0] for each in own], np.asarray(located_at))
     return SweepResult(
-        **arrays, params=trees(params), description=description, state=state, actors=actors
+        **arrays, params=trees(params), description=description, state=state, exports=exports
     )
 
 

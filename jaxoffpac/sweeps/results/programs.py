@@ -26,7 +26,7 @@ FOREIGN_CALL = re.compile(r"custom_call(?! @mhlo\.\w+\()\W*([\w.]*)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Program:
+class StoredProgram:
     """A function from named arrays to one array."""
 
     code: bytes

@@ -15,10 +15,10 @@ import optax
 from chex import ArrayTree
 
 from jaxoffpac.errors import InputError
-from jaxoffpac.sweeps.descriptions import Json, worded
+from jaxoffpac.sweeps.descriptions import Json, as_cell_value
 from jaxoffpac.sweeps.labels import TRIAL, Label, native
 from jaxoffpac.sweeps.results import files, intervals
-from jaxoffpac.sweeps.results.exporting import Actors, save_table
+from jaxoffpac.sweeps.results.exporting import Exports, save_table
 from jaxoffpac.sweeps.results.intervals import Centre
 from jaxoffpac.sweeps.results.labelling import among, cell_key, labelled
 
@@ -65,7 +65,7 @@ class SweepResult:
     """The algorithm's final state. It is not saved, nor kept if the sweep ran in groups."""
     warned: "dict[str, xr.DataArray]" = field(default_factory=dict)
     """For the sentence of each of the `warnings`, the runs that it is about."""
-    actors: Actors | None = None
+    exports: Exports | None = None
     """What `export_policy` needs beside the parameters."""
 
     @classmethod
@@ -76,7 +76,7 @@ class SweepResult:
         schedule: list[int],
         optimal: np.ndarray | None,
         description: dict[str, Json],
-        actors: Actors,
+        exports: Exports,
     ) -> Self:
         """Join the groups' outcomes. Runs and records that were never reached are missing."""
         shape = tuple(map(len, axes.values()))
@@ -107,7 +107,11 @@ class SweepResult:
             {text: runs & ~found.diverged for text, runs in found.warned.items()},
         )
         return cls(
-            **arrays, params=found.params, description=description, state=found.state, actors=actors
+            **arrays,
+            params=found.params,
+            description=description,
+            state=found.state,
+            exports=exports,
         )
 
     @property
@@ -117,7 +121,9 @@ class SweepResult:
 
         if "trials" not in self.description:
             return None
-        rows = [{k: worded(v) for k, v in trial.items()} for trial in self.description["trials"]]
+        rows = [
+            {k: as_cell_value(v) for k, v in trial.items()} for trial in self.description["trials"]
+        ]
         return pd.DataFrame(rows, pd.RangeIndex(len(rows), name=TRIAL))
 
     @property
@@ -253,13 +259,13 @@ class SweepResult:
             return
         if self.policy is not None and len(probs := self.policy[at].dropna("state", how="all")):
             return save_table(probs.dropna("action").values, Path(folder), overwrite)
-        if self.actors is None:
+        if self.exports is None:
             raise InputError(
                 "The release that saved this result kept its parameters, but not its model. Run "
                 "the sweep again, or resume its checkpoint, and export from that result."
             )
-        cell, variant = self.actors.places[tuple(at.values())[:-1]]
-        if (template := self.actors.template(cell)) is None:
+        cell, variant = self.exports.places[tuple(at.values())[:-1]]
+        if (template := self.exports.template(cell)) is None:
             raise InputError("To be exported, a policy needs numbered states or an act method.")
         template.filled(variant, params).save(folder, overwrite)
 
