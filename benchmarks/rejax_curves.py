@@ -1,13 +1,16 @@
 """The learning curves of SAC, DQN and PPO, beside rejax's at the same settings.
 
-    uv run --with rejax python benchmarks/rejax_curves.py
+    uv run --with rejax python benchmarks/rejax_curves.py [ALGORITHM ENVIRONMENT]
 
 Both get observations with the same scaling. A time limit looks terminal to rejax, so here it
 terminates an episode for both.
 """
 
+import json
+import sys
+
 import numpy as np
-from common import save
+from common import RESULTS, save
 from online_runs import environment, swept
 from rejax_runs import SAME, Gymnax, Theirs
 
@@ -31,9 +34,16 @@ def terminating(problem: jo.Environment) -> jo.Environment:
 
 
 def main() -> None:
-    found, met = {}, {}
+    found = json.loads((RESULTS / "rejax_curves.json").read_bytes()) if sys.argv[1:] else {}
+    met = found.pop("targets_met", {})
     for kind, (algorithm, config) in SAME.items():
         for name, steps in STEPS[kind].items():
+            if sys.argv[1:] not in ([], [kind, name]):
+                continue
+            if (kind, name) == ("SAC", "CartPole-v1"):
+                # rejax's own target. At our default its returns collapse to 9.
+                algorithm = algorithm.replace(entropy=0.7)
+                config = config | {"target_entropy_ratio": 0.7}
             problem = terminating(environment(name))
             result = swept(algorithm, problem, SEEDS, steps, record_every=steps // RECORDS)
             scaled = Gymnax(name, algorithm.prepare(problem).policy.scaling)

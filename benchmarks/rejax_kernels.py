@@ -36,8 +36,10 @@ def launches(name: str, text: str) -> Iterator[str]:
     for line in body_of(name, text).splitlines():
         if loop := re.search(LOOP, line):
             yield from list(launches(loop[1], text)) * int(loop[2])
-        elif branches := re.search(r"branch_computations=\{(.*?)\}", line):
-            yield from max((list(launches(x, text)) for x in branches[1].split(", ")), key=len)
+        elif " conditional(" in line:
+            named = re.findall(r"(?:_computation=|branch_computations=\{)([^=}]*)(?:,|\})", line)
+            branches = re.findall(r"%[\w.-]+", " ".join(named))
+            yield from max((list(launches(branch, text)) for branch in branches), key=len)
         elif " while(" in line:
             raise ValueError(f"A loop of unknown length: {line:.200}")
         elif any(f" {kind}(" in line for kind in LAUNCHES):
