@@ -71,9 +71,8 @@ class Reinforce(TwoTimescale):
 
     def init(self, key: Array, source: Source) -> State:  # pyright: ignore
         inner, visits = super().init(key, source), None
-        match source.policy:
-            case Softmax(offsets=table) if self.average_reward:
-                visits = jnp.zeros(len(table), jnp.uint32)
+        if isinstance(source.policy, Softmax) and self.average_reward:
+            visits = jnp.zeros(len(source.policy.offsets), jnp.uint32)
         return State(inner, self._begun(inner), visits)
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:  # pyright: ignore

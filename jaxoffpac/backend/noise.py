@@ -4,7 +4,7 @@ Nothing random is carried from one step to the next, so a run is the same howeve
 chunks, grouped with others or resumed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +55,11 @@ def noise_at(steps: Clock, seed: ArrayLike, size: int) -> Noise:
     return Noise(left ^ right, high.astype(float) * 2.0**32 + low.astype(float))
 
 
-def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Threefry-2x32, the hash behind `jax.random`, unrolled so that it fuses into one kernel."""
+def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Threefry-2x32, the hash behind `jax.random`, unrolled so that it fuses into one kernel.
+
+    Its words are arrays of `uint32`, or anything else with their operators.
+    """
     schedule = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
     left, right = counter[0] + key[0], counter[1] + key[1]
     for group in range(1, 6):

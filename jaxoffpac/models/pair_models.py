@@ -135,10 +135,9 @@ class Linear(struct.PyTreeNode):
         return _dot(self.whitening, _dot(self.whitening, params, axis=0), axis=1)
 
     def spans(self, other: "Table | Linear") -> bool:
-        match other:
-            case Linear() if other.rank() <= self.rank():
-                shared = np.sum((self._basis().T @ other._basis()) ** 2)
-                return bool(shared > other.rank() - RANK_TOLERANCE)
+        if isinstance(other, Linear) and other.rank() <= self.rank():
+            shared = np.sum((self._basis().T @ other._basis()) ** 2)
+            return bool(shared > other.rank() - RANK_TOLERANCE)
         return self.complete
 
     def rank(self) -> int:

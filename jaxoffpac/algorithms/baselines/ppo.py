@@ -92,7 +92,8 @@ class PPO(Algorithm[Source, State]):
         rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (decisions, advantages, targets))
 
         def update(state: State, places: Array) -> tuple[State, None]:
-            return self._update(state, *jax.tree.map(lambda x: take(x, places), rows), source), None
+            made, advantages, targets = jax.tree.map(lambda x: take(x, places), rows)
+            return self._update(state, made, advantages, targets, source), None
 
         size = self.transitions_per_step(source)
         batch_size = min(self.batch_size, size)

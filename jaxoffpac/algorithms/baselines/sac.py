@@ -1,7 +1,7 @@
 """Soft actor-critic."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ class SAC(Replaying):
         policy, q, target, log_temperature = learner
         head, (now, later) = source.policy.head, jnp.split(words, 2, 1)
 
-        def soft_value(w: optax.Params, critic: optax.Params, *rows: Array) -> tuple[Array, Array]:
+        def soft_value(w: optax.Params, critic: optax.Params, *rows: Any) -> tuple[Array, Array]:
             """V in each row, and by how much the entropy is above its target."""
             observations, allowed, words = rows
             outputs = restricted(apply_rows(source.policy.model, w, observations), allowed)

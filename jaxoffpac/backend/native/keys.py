@@ -12,14 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxoffpac.backend.native.code import INDEX, Code, Vector, filled
-from jaxoffpac.backend.native.programs import KEY, Unsupported
+from jaxoffpac.backend.native.programs import KEY
 from jaxoffpac.backend.native.tensors import Index, Places, Shape, Tensor
 from jaxoffpac.backend.noise import threefry
 
 
 def split(keys: Array, shape: Shape) -> Array:
-    if not jax.config.values.get("jax_threefry_partitionable", True):
-        raise Unsupported("jax.random without jax_threefry_partitionable")
     counters = jnp.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
     fold_in, whole = jax.random.fold_in, (*keys.shape, *shape)
     for _ in whole:

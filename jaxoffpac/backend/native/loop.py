@@ -13,7 +13,8 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jaxoffpac.backend.native.code import Argument, Code, element
-from jaxoffpac.backend.native.compiler import Memory, Step
+from jaxoffpac.backend.native.compiler import Step
+from jaxoffpac.backend.native.memory import Memory, Workspace
 from jaxoffpac.backend.native.products import laid_out
 from jaxoffpac.backend.native.programs import Program, Unsupported, Value
 from jaxoffpac.backend.native.rewrites import in_simpler_terms
@@ -131,7 +132,7 @@ class Kernel:
         self.strides.append(0)
         # Small arrays spend the loop on the stack, from where LLVM moves them into registers.
         small = [value for value in carry if value.size * self.lanes <= TURN]
-        near = {x: Step(self.memory, body, {}).copy(given[x], self.lanes) for x in small}
+        near = {x: Workspace(self.memory, {}).copy(given[x], self.lanes) for x in small}
         with code.loop(code.emit(f"zext i32 {count} to i64")) as step:
             now = Places(np.zeros(1, int), step, BLOCK - 1)
             rows = {value: stack.row(now) for value, stack in self.stacks.items()}

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, cast
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 # Each runs another jaxpr once, which the named parameter holds.
 CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"}
@@ -165,7 +165,11 @@ def _traced(rewrite: Rewrite, kind: _Kind) -> Program:
 def _identity(params: dict) -> Iterator[Hashable]:
     """Printing a jaxpr would be slow."""
     for name, value in params.items():
-        yield id(value) if name in ("jaxpr", "branches") or hasattr(value, "eqns") else repr(value)
+        yield (
+            id(value)
+            if name == "branches" or isinstance(value, ClosedJaxpr | Jaxpr)
+            else repr(value)
+        )
 
 
 class _Flattener:
@@ -182,12 +186,11 @@ class _Flattener:
             self.constants[values[variable]] = constant
 
         def read(atom: Var | Literal) -> Value:
-            match atom:
-                case Literal(val=number):
-                    literal = np.asarray(number, Value(atom).traced_dtype)
-                    key = literal.dtype, literal.shape, literal.tobytes()
-                    return self._seen.setdefault(key, [Value(atom, literal)])[0]
-            return values[atom]
+            if not isinstance(atom, Literal):
+                return values[atom]
+            literal = np.asarray(atom.val, Value(atom).traced_dtype)
+            key = literal.dtype, literal.shape, literal.tobytes()
+            return self._seen.setdefault(key, [Value(atom, literal)])[0]
 
         for equation in jaxpr.eqns:
             results = self._add(equation, list(map(read, equation.invars)))

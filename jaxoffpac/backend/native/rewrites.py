@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,6 +17,7 @@ from jaxoffpac.backend.sampling import take
 LONGEST_CUMULATIVE = 64
 # Every branch of a `cond` is worked out, as under `vmap`. This is the most work that one may be.
 LARGEST_BRANCH = 2**15
+PARTITIONABLE = "jax_threefry_partitionable"
 CUMULATIVE = {"cumsum": (jnp.sum, 0), "cumprod": (jnp.prod, 1)}
 PLAIN: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / lax.sqrt(x),
@@ -51,6 +53,8 @@ def in_simpler_terms(operation: Operation) -> Callable | None:
             return _select
         case "cond":
             return functools.partial(_every_branch, params["branches"])
+        case "random_split" | "random_bits" if not jax.config.values[PARTITIONABLE]:
+            raise Unsupported(f"jax.random without {PARTITIONABLE}")
         case "random_split":
             return functools.partial(keys.split, shape=params["shape"])
         case "random_bits":

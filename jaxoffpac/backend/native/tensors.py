@@ -135,7 +135,7 @@ class Buffer(NamedTuple):
             wanted, order = np.unique(offsets, return_inverse=True)
             if len(runs := _runs(wanted)) > min(FEW_LOADS, len(offsets) // 2):
                 return self.gather(code, places.vector(code))
-            loaded = [self._load_run(code, places.base, wanted[run[0]], len(run)) for run in runs]
+            loaded = [self._load_run(code, places.base, int(wanted[x[0]]), len(x)) for x in runs]
             return self._loaded(code, code.shuffle(code.join(loaded), order))
         if 1 < high - low != len(offsets):
             # Whole vectors, which other patterns over the same numbers can share.
