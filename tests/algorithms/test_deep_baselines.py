@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jaxoffpac as jo
-from jaxoffpac.algorithms.baselines.ppo import Decisions
+from jaxoffpac.algorithms.baselines.ppo import Rollout
 from jaxoffpac.backend.sampling import SHUFFLE_ROUNDS, shuffled
 from jaxoffpac.models.heads import Gaussian
 from jaxoffpac.problems.simulator import Move
@@ -69,7 +69,7 @@ def test_discrete_sac_reaches_the_soft_optimum_at_its_temperature_and_entropy():
     steps = {"actor_step": 0.01, "critic_step": 0.01, "target_step": 0.1}
     algorithm = jo.SAC(policy=SMALL, q=SMALL, warm_up=50, batch_size=64, entropy=0.6, **steps)
     source, state = trained(algorithm, switches(), 3_000)
-    temperature, q = np.exp(state.learner.log_temperature.params), np.zeros((3, 3))
+    temperature, q = np.exp(state.networks.log_temperature.params), np.zeros((3, 3))
     for _ in range(60):
         q = REWARDS + GAMMA * temperature * special.logsumexp(q[:, 1:] / temperature, 1)
     probs = jax.nn.softmax(source.policy.outputs(state.params, np.eye(3))[1:, 1:])
@@ -107,7 +107,7 @@ def test_ppos_advantages_are_those_of_a_plain_loop():
     here, there, rewards = *random.normal(size=(2, 20, 1, 3)), random.normal(size=(20, 1))
     terminated, truncated = random.random((2, 20, 1)) < 0.2
     moves = Move(rewards, there, None, 1.0 * (terminated | truncated), terminated)
-    found, _ = algorithm._advantages(critic, Decisions(here, None, None, None), moves, source)
+    found, _ = algorithm._advantages(critic, Rollout(here, None, None, None), moves, source)
 
     level, spread = source.returns.moments(GAMMA)
     value, ahead = (level + spread * (x @ critic["kernel"]).ravel() for x in (here, there))
@@ -169,6 +169,7 @@ def test_a_sweep_of_baselines_resumes_and_is_the_run_that_train_makes(tmp_path):
         (jo.TD3BC(), aiming, "TD3BC needs Experience, not Environment"),
         (jo.DQN(num_envs=8, buffer_size=4), switches, "less than one round"),
         (jo.PPO(clip=-1), switches, "clip is -1"),
+        (jo.PPO(batch_size=1), switches, "two transitions"),
     ],
 )
 def test_what_a_baseline_cannot_learn_from_is_refused(algorithm, problem, message):

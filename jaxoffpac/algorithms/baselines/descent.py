@@ -7,18 +7,18 @@ import optax
 from jaxoffpac.algorithms.optimisers import scale_by_adam
 
 
-class Trained(NamedTuple):
+class AdamState(NamedTuple):
     params: Any
     moments: optax.OptState
 
     @classmethod
-    def start(cls, params: optax.Params, step: optax.ScalarOrSchedule) -> "Trained":
+    def start(cls, params: optax.Params, step: optax.ScalarOrSchedule) -> "AdamState":
         params = optax.tree.cast(params, float)
         return cls(params, _adam(step).init(params))
 
-    def descended(self, gradient: optax.Updates, step: optax.ScalarOrSchedule) -> "Trained":
+    def apply_gradients(self, gradient: optax.Updates, step: optax.ScalarOrSchedule) -> "AdamState":
         updates, moments = _adam(step).update(gradient, self.moments)
-        return Trained(optax.apply_updates(self.params, updates), moments)
+        return AdamState(optax.apply_updates(self.params, updates), moments)
 
 
 def _adam(step: optax.ScalarOrSchedule) -> optax.GradientTransformation:

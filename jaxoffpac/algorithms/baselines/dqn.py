@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import count, number, static, step_or_schedule
-from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.descent import AdamState
 from jaxoffpac.algorithms.baselines.replaying import Replaying
 from jaxoffpac.algorithms.baselines.sources import Source
 from jaxoffpac.algorithms.baselines.twin_critics import Minibatch
@@ -19,8 +19,8 @@ from jaxoffpac.models.networks import Architecture, apply_rows
 from jaxoffpac.problems.environments import Environment
 
 
-class Learner(NamedTuple):
-    q: Trained
+class Networks(NamedTuple):
+    q: AdamState
     target: optax.Params
 
     @property
@@ -32,19 +32,19 @@ class DQN(Replaying):
     """Deep Q-learning (Mnih et al., 2015) with double Q targets (van Hasselt et al., 2016).
 
     Q(s, a) regresses on r + gamma Q'(s', argmax Q(s', .)), where Q' is the target network, and
-    the run acts epsilon-greedily. The source's `policy` is Q, whose likeliest action is the greedy.
+    the run acts epsilon-greedily. `source.policy` holds Q: its mode is argmax Q.
     """
 
     batch_size: int = count(64, high=2**22)
     """Transitions in an update."""
     target_step: float = number(0.02, high=1)
-    """The share by which the target network moves towards Q at each update."""
+    """The Polyak coefficient tau of the target network's update."""
     critic_step: float = step_or_schedule(0.001)
     """Adam's step size. From Python, also an optax schedule."""
     epsilon: float = number(0.05, high=1)
-    """The probability of a random action, once it has fallen from 1."""
+    """The final probability of a random action."""
     exploration_steps: float = number(10_000.0, low=1)
-    """The step by which it has fallen that far, linearly."""
+    """The steps over which epsilon decays linearly from 1."""
     q: Architecture | None = static(None)
     """A Flax module. Default: `MLP((64, 64))`."""
 
@@ -54,9 +54,9 @@ class DQN(Replaying):
             raise InputError("DQN needs discrete actions. For continuous ones, use SAC or PPO.")
         return Source.build(self, problem, self.q)
 
-    def begin(self, key: Array, source: Source) -> Learner:
-        q = Trained.start(source.policy.model.init(key), self.critic_step)
-        return Learner(q, q.params)
+    def begin(self, key: Array, source: Source) -> Networks:
+        q = AdamState.start(source.policy.model.init(key), self.critic_step)
+        return Networks(q, q.params)
 
     def explore(self, outputs: Array, words: Array, steps: Array, source: Source) -> Array:
         left = jnp.maximum(1 - steps / self.exploration_steps, 0)
@@ -65,19 +65,21 @@ class DQN(Replaying):
         uniform, greedy = (x / jnp.maximum(x.sum(-1, keepdims=True), 1) for x in (allowed, greedy))
         return choose(epsilon * uniform + (1 - epsilon) * greedy, words[:, 0])
 
-    def update(self, learner: Learner, batch: Minibatch, words: Array, source: Source) -> Learner:
-        model, (q, target) = source.policy.model, learner
+    def update(
+        self, networks: Networks, batch: Minibatch, words: Array, source: Source
+    ) -> Networks:
+        model, (q, target) = source.policy.model, networks
 
         def value(params: optax.Params, observations: Array, actions: Array) -> Array:
             taken = jax.nn.one_hot(actions, model.outputs)
             return jnp.sum(taken * apply_rows(model, params, observations), -1)
 
         greedy = restricted(apply_rows(model, q.params, batch.successors), batch.next_allowed)
-        ahead = value(target, batch.successors, greedy.argmax(-1))
+        next_value = value(target, batch.successors, greedy.argmax(-1))
 
         def loss(params: optax.Params) -> Array:
             taken = value(params, batch.observations, batch.actions)
-            return optax.l2_loss(taken, batch.rewards + batch.discounts * ahead).mean()
+            return optax.l2_loss(taken, batch.rewards + batch.discounts * next_value).mean()
 
-        q = q.descended(jax.grad(loss)(q.params), self.critic_step)
-        return Learner(q, optax.incremental_update(q.params, target, self.target_step))
+        q = q.apply_gradients(jax.grad(loss)(q.params), self.critic_step)
+        return Networks(q, optax.incremental_update(q.params, target, self.target_step))

@@ -8,29 +8,36 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import Algorithm, Info, count, number, static, step_or_schedule
-from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.descent import AdamState
 from jaxoffpac.algorithms.baselines.sources import Source, or_default
 from jaxoffpac.algorithms.online.acting import Actors, episode_curves
+from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.backend.noise import Noise
 from jaxoffpac.backend.sampling import SHUFFLE_ROUNDS, shuffled, take
+from jaxoffpac.errors import InputError
 from jaxoffpac.models.heads import restricted
 from jaxoffpac.models.networks import Architecture, Scaling, apply_rows, observation_model
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
 from jaxoffpac.problems.simulator import Move
 
+# About how many of the latest rewards the running statistics describe.
+REWARD_MEMORY = 50_000
+
 
 class State(NamedTuple):
-    policy: Trained
-    critic: Trained
+    policy: AdamState
+    critic: AdamState
     positions: Position
+    returns: Returns
+    """Running statistics of the rewards, which give the critic its units."""
 
     @property
     def params(self) -> optax.Params:
         return self.policy.params
 
 
-class Decisions(NamedTuple):
+class Rollout(NamedTuple):
     observations: Array
     allowed: Array | None
     latents: Array
@@ -42,8 +49,8 @@ class PPO(Algorithm[Source, State]):
     """Proximal policy optimisation (Schulman et al., 2017).
 
     Each round rolls the policy out, and then ascends E[min(r A, clip(r, 1 - clip, 1 + clip) A)]
-    for some epochs. r is an action's probability over that when it was taken, and A is its
-    generalised advantage estimate, standardised within the minibatch.
+    for some epochs. r = pi(a | s) / pi_old(a | s), and A is the generalised advantage estimate
+    (GAE), standardised within the minibatch.
     """
 
     default_steps: ClassVar[int] = 100_000
@@ -55,20 +62,25 @@ class PPO(Algorithm[Source, State]):
     epochs: int = count(8, high=1_000)
     """Passes over a round's transitions."""
     batch_size: int = count(128, high=2**22)
-    """Transitions in an update. Each epoch leaves out a random remainder."""
+    """Transitions in an update. An epoch's last minibatch is dropped if incomplete."""
     actor_step: float = step_or_schedule(0.001)
     """Adam's step size. From Python, also an optax schedule."""
     critic_step: float = step_or_schedule(0.001)
     trace_decay: float = number(0.95, high=1)
-    """lambda, in the advantage estimate."""
+    """GAE's lambda."""
     clip: float = number(0.2)
     entropy_weight: float = number(0.01)
     max_gradient_norm: float = number(0.5, low=1e-30)
-    """A longer gradient of either network is shortened to this."""
+    """Each network's gradient is clipped to this global norm."""
     policy: Architecture | None = static(None)
     """A Flax module. Default: `MLP((64, 64))`."""
     critic: Architecture | None = static(None)
     """The same for the state's value."""
+
+    def check(self) -> None:
+        super().check()
+        if min(self.batch_size, self.num_envs * self.rollout_steps) < 2:
+            raise InputError("PPO standardises advantages, so a minibatch needs two transitions.")
 
     def prepare(self, problem: Environment) -> Source:
         self.check()
@@ -80,22 +92,26 @@ class PPO(Algorithm[Source, State]):
     def init(self, key: Array, source: Source) -> State:
         policy_key, critic_key, world_key = jax.random.split(key, 3)
         return State(
-            Trained.start(source.policy.model.init(policy_key), self.actor_step),
-            Trained.start(source.critic.init(critic_key), self.critic_step),
+            AdamState.start(source.policy.model.init(policy_key), self.actor_step),
+            AdamState.start(source.critic.init(critic_key), self.critic_step),
             Actors(source.world, self.num_envs).init(world_key, None).positions,
+            source.returns.finite(),
         )
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         shuffling, acting = jnp.split(noise.words, [2 * SHUFFLE_ROUNDS * self.epochs])
-        state, decisions, moves = self._roll_out(state, acting, source)
-        advantages, targets = self._advantages(state.critic.params, decisions, moves, source)
-        rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (decisions, advantages, targets))
+        state, rollout, moves = self._roll_out(state, acting, source)
+        size = self.transitions_per_step(source)
+        counted = jnp.minimum((noise.step + 1) * size, max(REWARD_MEMORY, 2 * size))
+        returns = state.returns.updated(moves.reward.ravel(), moves.terminated.ravel(), counted)
+        state, source = state._replace(returns=returns), source.replace(returns=returns)
+        advantages, targets = self._advantages(state.critic.params, rollout, moves, source)
+        rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (rollout, advantages, targets))
 
-        def update(state: State, places: Array) -> tuple[State, None]:
-            made, advantages, targets = jax.tree.map(lambda x: take(x, places), rows)
+        def update(state: State, indices: Array) -> tuple[State, None]:
+            made, advantages, targets = jax.tree.map(lambda x: take(x, indices), rows)
             return self._update(state, made, advantages, targets, source), None
 
-        size = self.transitions_per_step(source)
         batch_size = min(self.batch_size, size)
         orders = jax.vmap(shuffled, (None, 0))(size, shuffling.reshape(self.epochs, -1, 2))
         minibatches = orders[:, : size - size % batch_size].reshape(-1, batch_size)
@@ -115,20 +131,18 @@ class PPO(Algorithm[Source, State]):
     def memory_advice(self) -> str:
         return "Use fewer num_envs or rollout_steps."
 
-    def _roll_out(
-        self, state: State, words: Array, source: Source
-    ) -> tuple[State, Decisions, Move]:
+    def _roll_out(self, state: State, words: Array, source: Source) -> tuple[State, Rollout, Move]:
         """Arrays are by step and environment. A move keeps only the observation that it reached."""
         actors, head = Actors(source.world, self.num_envs), source.policy.head
 
-        def act(positions: Position, words: Array) -> tuple[Position, tuple[Decisions, Move]]:
+        def act(positions: Position, words: Array) -> tuple[Position, tuple[Rollout, Move]]:
             choosing, moving, _ = actors.shared_out(words)
             observations, allowed = source.world.observe(positions), positions.view.allowed
             outputs = apply_rows(source.policy.model, state.params, observations)
             outputs = restricted(outputs, allowed)
             latents = head.sample_latent(outputs, choosing)
             moves = actors.move(positions, head.action(latents), moving)
-            made = Decisions(observations, allowed, latents, head.latent_log_prob(outputs, latents))
+            made = Rollout(observations, allowed, latents, head.latent_log_prob(outputs, latents))
             seen = moves._replace(successor=source.world.observe(moves.successor), position=None)
             return moves.position, (made, seen)
 
@@ -136,17 +150,17 @@ class PPO(Algorithm[Source, State]):
         return state._replace(positions=positions), *found
 
     def _advantages(
-        self, critic: optax.Params, decisions: Decisions, moves: Move, source: Source
+        self, critic: optax.Params, rollout: Rollout, moves: Move, source: Source
     ) -> tuple[Array, Array]:
-        """GAE (Schulman et al., 2016), and the critic's targets, in spreads of the return."""
-        level, spread = source.returns.moments(source.gamma)
+        """GAE (Schulman et al., 2016) and the critic's targets, for standardised returns."""
+        mean, deviation = source.returns.moments(source.gamma)
 
         def values(observations: Array) -> Array:
             outputs = apply_rows(source.critic, critic, jax.lax.collapse(observations, 0, 2))
             return outputs.reshape(moves.reward.shape)
 
-        here, discounts = values(decisions.observations), source.gamma * ~moves.terminated
-        rewards = (moves.reward - (1 - discounts) * level) / spread
+        here, discounts = values(rollout.observations), source.gamma * ~moves.terminated
+        rewards = (moves.reward - (1 - discounts) * mean) / deviation
         errors = rewards + discounts * values(moves.successor) - here
         decays = source.gamma * self.trace_decay * (1 - moves.ended)
 
@@ -158,7 +172,7 @@ class PPO(Algorithm[Source, State]):
         return advantages, here + advantages
 
     def _update(
-        self, state: State, made: Decisions, advantages: Array, targets: Array, source: Source
+        self, state: State, made: Rollout, advantages: Array, targets: Array, source: Source
     ) -> State:
         head, centred = source.policy.head, advantages - advantages.mean()
         advantages = centred * jax.lax.rsqrt(jnp.mean(centred**2) + 1e-16)
@@ -175,14 +189,14 @@ class PPO(Algorithm[Source, State]):
             values = apply_rows(source.critic, params, made.observations)[:, 0]
             return optax.l2_loss(values, targets).mean()
 
-        def descended(trained: Trained, gradient: optax.Updates, step: float) -> Trained:
+        def clipped_step(network: AdamState, gradient: optax.Updates, step: float) -> AdamState:
+            # Unlike optax's clipping, this has a finite derivative where the gradient is 0.
             length = jnp.sqrt(optax.tree.norm(gradient, squared=True) + 1e-36)
             share = jnp.minimum(self.max_gradient_norm / length, 1)
-            return trained.descended(optax.tree.scale(share, gradient), step)
+            return network.apply_gradients(optax.tree.scale(share, gradient), step)
 
-        policy, critic, positions = state
-        return State(
-            descended(policy, jax.grad(policy_loss)(policy.params), self.actor_step),
-            descended(critic, jax.grad(critic_loss)(critic.params), self.critic_step),
-            positions,
+        policy, critic = state.policy, state.critic
+        return state._replace(
+            policy=clipped_step(policy, jax.grad(policy_loss)(policy.params), self.actor_step),
+            critic=clipped_step(critic, jax.grad(critic_loss)(critic.params), self.critic_step),
         )

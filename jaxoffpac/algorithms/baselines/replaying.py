@@ -20,14 +20,14 @@ from jaxoffpac.problems.environments.world import Position
 
 
 class State(NamedTuple):
-    learner: Any
+    networks: Any
     """The algorithm's networks, of which `params` is the one that acts."""
     positions: Position
     buffer: Buffer
 
     @property
     def params(self) -> optax.Params:
-        return self.learner.params
+        return self.networks.params
 
 
 class Replaying(Algorithm[Source, State]):
@@ -40,33 +40,33 @@ class Replaying(Algorithm[Source, State]):
     batch_size: int = count(256, high=2**22)
     """Transitions in an update."""
     buffer_size: int | None = count(None, high=2**24)
-    """How many of the latest transitions are replayed. Default: 50,000."""
+    """How many of the latest transitions are replayed. Default: 50,000, or fewer large ones."""
     warm_up: float = number(1_000.0)
-    """For how many steps a run acts before it learns."""
+    """For how many steps a run acts, with its untrained networks, before it learns."""
     target_step: float = number(0.005, high=1)
-    """The share by which a target network moves towards its own at each update."""
+    """The Polyak coefficient tau of the target networks' update."""
 
     def begin(self, key: Array, source: Source) -> Any:
-        """The first `learner`."""
+        """The first `networks`."""
         raise NotImplementedError
 
     def explore(self, outputs: Array, words: Array, steps: Array, source: Source) -> Array:
         """An action for each row of the acting network's outputs, after `steps` transitions."""
         raise NotImplementedError
 
-    def update(self, learner: Any, batch: Minibatch, words: Array, source: Source) -> Any:
-        """The next `learner`. `words` is (N, `words_per_transition`)."""
+    def update(self, networks: Any, batch: Minibatch, words: Array, source: Source) -> Any:
+        """The next `networks`. `words` are random `uint32`s, (N, `words_per_transition`)."""
         raise NotImplementedError
 
     def words_per_transition(self, source: Source) -> int:
         return 0
 
     def init(self, key: Array, source: Source) -> State:
-        learner_key, world_key = jax.random.split(key)
+        networks_key, world_key = jax.random.split(key)
         positions, head = self._actors(source).init(world_key, None).positions, source.policy.head
         size = buffer_size_for(self.buffer_size, self.num_envs, source.layout.size)
         buffer = Buffer.begin(size, positions.view, head.mode(jnp.zeros(head.outputs)))
-        return State(self.begin(learner_key, source), positions, buffer)
+        return State(self.begin(networks_key, source), positions, buffer)
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         actors, here, steps = self._actors(source), state.positions.view, noise.step * self.num_envs
@@ -77,15 +77,15 @@ class Replaying(Algorithm[Source, State]):
         moves = actors.move(state.positions, actions, moving)
         buffer = state.buffer.add(here, source.policy.head.standardised(actions), moves)
 
-        def update(learner: Any, words: Array) -> tuple[Any, None]:
+        def update(networks: Any, words: Array) -> tuple[Any, None]:
             batch = _minibatch(buffer, words[0], source)
-            updated = self.update(learner, batch, words[1:].T, source)
+            updated = self.update(networks, batch, words[1:].T, source)
             # On a GPU a branch would wait for the host.
-            return optax.tree.where(steps >= self.warm_up, updated, learner), None
+            return optax.tree.where(steps >= self.warm_up, updated, networks), None
 
         each = learning.reshape(self.updates_per_step, -1, self.batch_size)
-        learner, _ = jax.lax.scan(update, state.learner, each)
-        return State(learner, moves.position, buffer), episode_curves(moves)
+        networks, _ = jax.lax.scan(update, state.networks, each)
+        return State(networks, moves.position, buffer), episode_curves(moves)
 
     def noise_size(self, source: Source) -> int:
         per_update = (1 + self.words_per_transition(source)) * self.batch_size

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxoffpac.algorithms.base import number, static, step_or_schedule
-from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.descent import AdamState
 from jaxoffpac.algorithms.baselines.replaying import Replaying
 from jaxoffpac.algorithms.baselines.sources import Source, or_default
 from jaxoffpac.algorithms.baselines.twin_critics import Minibatch, twin_critics
@@ -18,11 +18,11 @@ from jaxoffpac.models.networks import Architecture, apply_rows
 from jaxoffpac.problems.environments import Environment
 
 
-class Learner(NamedTuple):
-    policy: Trained
-    q: Trained
+class Networks(NamedTuple):
+    policy: AdamState
+    q: AdamState
     target: optax.Params
-    log_temperature: Trained
+    log_temperature: AdamState
 
     @property
     def params(self) -> optax.Params:
@@ -41,8 +41,8 @@ class SAC(Replaying):
     """Adam's step size for the policy and the temperature. From Python, also an optax schedule."""
     critic_step: float = step_or_schedule(0.001)
     entropy: float = number(0.5 / math.e, high=1)
-    """The target, as a share of a uniform policy's entropy or of each continuous action's range.
-    The default is the paper's: -1 for each continuous action."""
+    """The target entropy is this times log |A|, or log(2 entropy) for each continuous action. For
+    those the default is the paper's -1."""
     policy: Architecture | None = static(None)
     """A Flax module. Default: `MLP((64, 64))`."""
     q: Architecture | None = static(None)
@@ -52,11 +52,11 @@ class SAC(Replaying):
         source = Source.build(self, problem, self.policy)
         return source.replace(critic=twin_critics(or_default(self.q), problem.head, source.layout))
 
-    def begin(self, key: Array, source: Source) -> Learner:
+    def begin(self, key: Array, source: Source) -> Networks:
         policy_key, critic_key = jax.random.split(key)
-        policy = Trained.start(source.policy.model.init(policy_key), self.actor_step)
-        q = Trained.start(source.critic.init(critic_key), self.critic_step)
-        return Learner(policy, q, q.params, Trained.start(jnp.zeros(()), self.actor_step))
+        policy = AdamState.start(source.policy.model.init(policy_key), self.actor_step)
+        q = AdamState.start(source.critic.init(critic_key), self.critic_step)
+        return Networks(policy, q, q.params, AdamState.start(jnp.zeros(()), self.actor_step))
 
     def words_per_transition(self, source: Source) -> int:
         head = source.policy.head
@@ -65,8 +65,10 @@ class SAC(Replaying):
     def explore(self, outputs: Array, words: Array, steps: Array, source: Source) -> Array:
         return source.policy.head.sample(outputs, words)
 
-    def update(self, learner: Learner, batch: Minibatch, words: Array, source: Source) -> Learner:
-        policy, q, target, log_temperature = learner
+    def update(
+        self, networks: Networks, batch: Minibatch, words: Array, source: Source
+    ) -> Networks:
+        policy, q, target, log_temperature = networks
         head, (now, later) = source.policy.head, jnp.split(words, 2, 1)
 
         def soft_value(w: optax.Params, critic: optax.Params, *rows: Any) -> tuple[Array, Array]:
@@ -74,7 +76,7 @@ class SAC(Replaying):
             observations, allowed, words = rows
             outputs = restricted(apply_rows(source.policy.model, w, observations), allowed)
             choices, entropy = head.reparameterised(outputs, words)
-            value = source.critic.lower(critic, observations, choices)
+            value = source.critic.min_q(critic, observations, choices)
             excess = entropy - head.entropy_target(outputs, self.entropy)[0]
             return value + jnp.exp(log_temperature.params) * entropy, excess.mean()
 
@@ -82,15 +84,19 @@ class SAC(Replaying):
             values, excess = soft_value(w, q.params, batch.observations, batch.allowed, now)
             return -values.mean(), excess
 
-        ahead, _ = soft_value(policy.params, target, batch.successors, batch.next_allowed, later)
-        error = jax.grad(source.critic.loss)(
-            q.params, batch, batch.rewards + batch.discounts * ahead
+        next_value, _ = soft_value(
+            policy.params, target, batch.successors, batch.next_allowed, later
+        )
+        q_gradient = jax.grad(source.critic.loss)(
+            q.params, batch, batch.rewards + batch.discounts * next_value
         )
         gradient, excess = jax.grad(policy_loss, has_aux=True)(policy.params)
-        q = q.descended(error, self.critic_step)
-        return Learner(
-            policy.descended(gradient, self.actor_step),
+        q = q.apply_gradients(q_gradient, self.critic_step)
+        return Networks(
+            policy.apply_gradients(gradient, self.actor_step),
             q,
             optax.incremental_update(q.params, target, self.target_step),
-            log_temperature.descended(jnp.exp(log_temperature.params) * excess, self.actor_step),
+            log_temperature.apply_gradients(
+                jnp.exp(log_temperature.params) * excess, self.actor_step
+            ),
         )

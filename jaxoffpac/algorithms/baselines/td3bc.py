@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxoffpac.algorithms.base import Algorithm, Info, count, number, static, step_or_schedule
-from jaxoffpac.algorithms.baselines.descent import Trained
+from jaxoffpac.algorithms.baselines.descent import AdamState
 from jaxoffpac.algorithms.baselines.sources import or_default
 from jaxoffpac.algorithms.baselines.twin_critics import Minibatch, TwinCritics, twin_critics
 from jaxoffpac.backend.noise import Noise
@@ -79,8 +79,8 @@ class Source(struct.PyTreeNode):
 
 
 class State(NamedTuple):
-    policy: Trained
-    q: Trained
+    policy: AdamState
+    q: AdamState
     targets: tuple[optax.Params, optax.Params]
     """The target networks of those two."""
 
@@ -102,7 +102,7 @@ class TD3BC(Algorithm[Source, State]):
     """Adam's step size. From Python, also an optax schedule."""
     critic_step: float = step_or_schedule(0.001)
     target_step: float = number(0.02, high=1)
-    """The share by which the target networks move at each update of the policy."""
+    """The Polyak coefficient tau of the target networks' update, at every second step."""
     batch_size: int = count(256, high=2**22)
     """Transitions in an update."""
     policy: Architecture | None = static(None)
@@ -128,22 +128,22 @@ class TD3BC(Algorithm[Source, State]):
 
     def init(self, key: Array, source: Source) -> State:
         policy_key, critic_key = jax.random.split(key)
-        policy = Trained.start(source.policy.model.init(policy_key), self.actor_step)
-        q = Trained.start(source.critic.init(critic_key), self.critic_step)
+        policy = AdamState.start(source.policy.model.init(policy_key), self.actor_step)
+        q = AdamState.start(source.critic.init(critic_key), self.critic_step)
         return State(policy, q, (policy.params, q.params))
 
     def step(self, state: State, noise: Noise, source: Source) -> tuple[State, Info]:
         model, actor, critic = source.policy.model, source.actor, source.critic
         words = noise.words.reshape(POLICY_DELAY, -1, self.batch_size)
 
-        def fit(q: Trained, words: Array) -> tuple[Trained, Array]:
+        def fit(q: AdamState, words: Array) -> tuple[AdamState, Array]:
             batch = source.minibatch(words[0])
             outputs = apply_rows(model, state.targets[0], batch.successors)
             choices = actor.smoothed(outputs, words[1:].T)
-            ahead = critic.lower(state.targets[1], batch.successors, choices)
-            targets = batch.rewards + batch.discounts * ahead
+            next_value = critic.min_q(state.targets[1], batch.successors, choices)
+            targets = batch.rewards + batch.discounts * next_value
             loss, gradient = jax.value_and_grad(critic.loss)(q.params, batch, targets)
-            return q.descended(gradient, self.critic_step), loss
+            return q.apply_gradients(gradient, self.critic_step), loss
 
         q, losses = jax.lax.scan(fit, state.q, words)
         batch, first = source.minibatch(words[-1, 0]), jax.tree.map(lambda x: x[:1], q.params)
@@ -156,7 +156,7 @@ class TD3BC(Algorithm[Source, State]):
             return cloning - self.q_weight * values.mean() / size, cloning
 
         gradient, cloning = jax.grad(policy_loss, has_aux=True)(state.params)
-        policy = state.policy.descended(gradient, self.actor_step)
+        policy = state.policy.apply_gradients(gradient, self.actor_step)
         moved = optax.incremental_update((policy.params, q.params), state.targets, self.target_step)
         curves = {"cloning_loss": cloning, "critic_loss": losses.mean()}
         return State(policy, q, moved), curves  # pyright: ignore[reportArgumentType]

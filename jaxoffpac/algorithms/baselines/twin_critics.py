@@ -32,7 +32,7 @@ class Minibatch(NamedTuple):
 
 
 class TwinCritics(struct.PyTreeNode):
-    """On continuous actions, which are inputs. A *choice* is one action for each row."""
+    """Q(s, a) networks with a continuous action as an input. A *choice* is one such action."""
 
     model: ObservationModel
 
@@ -43,7 +43,7 @@ class TwinCritics(struct.PyTreeNode):
         """(2, N): each network's value of the choices."""
         return self._outputs(params, jnp.c_[observations, choices])[..., 0]
 
-    def lower(self, params: optax.Params, observations: Array, choices: Array) -> Array:
+    def min_q(self, params: optax.Params, observations: Array, choices: Array) -> Array:
         return jnp.minimum(*self.values(params, observations, choices))
 
     def loss(self, params: optax.Params, batch: Minibatch, targets: Array) -> Array:
@@ -64,7 +64,7 @@ class DiscreteTwinCritics(TwinCritics):
     def values(self, params: optax.Params, observations: Array, choices: Array) -> Array:
         return jnp.sum(choices[None] * self._outputs(params, observations), -1)
 
-    def lower(self, params: optax.Params, observations: Array, choices: Array) -> Array:
+    def min_q(self, params: optax.Params, observations: Array, choices: Array) -> Array:
         return jnp.sum(choices * jnp.minimum(*self._outputs(params, observations)), -1)
 
     def _choices(self, actions: Array) -> Array:

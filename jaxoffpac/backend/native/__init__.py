@@ -9,4 +9,7 @@ other program to XLA. `loop.py` takes a step through these in turn:
 3. `compiler` walks the operations. Each becomes a `Tensor`, a recipe for its elements, with the
    help of `fusing`, `views`, `reductions`, `indexing` and `keys`. `memory` stores some of them.
 4. `code` holds the LLVM text, and `linking` makes it a function that XLA can call.
+
+A new operation goes in `rewrites` if it can be written in `jax.numpy` with those that are there, in
+`elementary` if it is a function of one float, and in `arithmetic` if it is an LLVM instruction.
 """

@@ -29,7 +29,7 @@ from jaxoffpac.backend.native.views import VIEWS, concatenated, reshaped, transp
 
 
 class Step:
-    """Emits one turn of a loop, whose outputs replace the `carry`."""
+    """Emits one iteration of a loop, whose outputs replace the `carry`."""
 
     def __init__(self, memory: Memory, program: Program, given: dict[Value, Tensor]) -> None:
         self.space, self.code, self.program = Workspace(memory, given), memory.code, program
@@ -157,15 +157,15 @@ class Step:
             raise Unsupported("a scan of no steps")
         given, olds = dict(zip(body.inputs, inputs, strict=True)), body.inputs[:unstacked]
         olds = olds[unstacked - carried :]
-        apart = carried_apart(
+        per_run = per_run_values(
             body, olds, (x for x, tensor in given.items() if tensor.shape[-1] > 1)
         )
         given |= {x: self.space.store(tensor) for x, tensor in given.items() if x not in olds}
         for old in olds:
             others = *self.space.live.values(), *(given[x] for x in given if x is not old)
-            given[old] = self.space.writable(given[old], lanes if old in apart else 1, others)
+            given[old] = self.space.writable(given[old], lanes if old in per_run else 1, others)
         stacks = [
-            self.space.blank((length, *x.shape, lanes if x in apart else 1), x.dtype)[1]
+            self.space.blank((length, *x.shape, lanes if x in per_run else 1), x.dtype)[1]
             for x in body.outputs[carried:]
         ]
         with self.code.loop(length) as turn:
@@ -181,7 +181,7 @@ class Step:
     def _hand_over(
         self, carry: Sequence[Tensor], outputs: list[Tensor], others: list[Tensor]
     ) -> list[Tensor]:
-        """The largest go first, so that what has to step aside for them is small."""
+        """Write the new carry, largest first, so that the copies that aliasing needs are small."""
         waiting: dict = dict(zip(carry, outputs, strict=True)) | dict(enumerate(others))
         self.space.held = [*outputs, *others]
         for old in sorted(carry, key=lambda tensor: -math.prod(tensor.shape)):
@@ -193,12 +193,12 @@ class Step:
         return list(waiting.values())
 
 
-def carried_apart(body: Program, carry: list[Value], apart: Iterable[Value]) -> set[Value]:
-    """The values of a loop's body that come to differ among runs, if the inputs `apart` do."""
-    reached = body.downstream(apart)
+def per_run_values(body: Program, carry: list[Value], per_run: Iterable[Value]) -> set[Value]:
+    """The values of a loop's body that come to differ among runs, if the inputs `per_run` do."""
+    reached = body.downstream(per_run)
     carried = zip(carry, body.outputs, strict=False)
     further = {old for old, new in carried if new in reached} - reached
-    return carried_apart(body, carry, reached | further) if further else reached
+    return per_run_values(body, carry, reached | further) if further else reached
 
 
 def _nothing(code: Code, index: Index) -> Vector:

@@ -21,7 +21,7 @@ DEEPEST_RECIPE = 120
 
 
 def worth_storing(program: Program) -> set[Value]:
-    """The results that several loops would work out, or one loop several times."""
+    """The values to write to memory, since fusing them into their readers would recompute them."""
     loops, depths, stored = defaultdict[Value, set](set), defaultdict[Value, int](int), set()
     for value in program.outputs:
         loops[value].add(value)

@@ -24,7 +24,7 @@ from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tenso
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
 LARGEST_IN_LANES = 2**12
-# So it does if it multiplies matrices of its own, with more terms than this.
+# A run also goes alone if a product of two of its own matrices has more terms than this.
 LARGEST_PRODUCT_IN_LANES = 2**10
 # XLA's libraries are quicker at a larger product, and XLA's compiler at a longer step.
 LARGEST_PRODUCT = 2**23
@@ -60,7 +60,7 @@ def scan(
     """The carry after `steps` steps, and how the runs were laid out.
 
     `traced` takes one run's settings and carry, and one step's ticks: the numbers that tell steps
-    apart. `ticks_from` stacks those of some steps, given the first one and how many.
+    per_run. `ticks_from` stacks those of some steps, given the first one and how many.
     """
     ticks = ticks_from(0, BLOCK)
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
@@ -68,26 +68,26 @@ def scan(
     lanes = VECTOR if small and runs >= FEWEST_IN_LANES else 1
     varying = stages.whole.downstream([*stages.carry, *stages.ticks])
     stages = stages._replace(whole=laid_out(stages.whole, varying))
-    apart, timed = stages.apart, stages.timed
+    per_run, per_step = stages.per_run, stages.per_step
     # XLA works out step sizes, and a lone small run's noise, a vector of steps at a time.
     body, handed = stages.split(
-        lambda x: x.size <= SMALL and (x not in apart or (small and runs == 1))
+        lambda x: x.size <= SMALL and (x not in per_run or (small and runs == 1))
     )
 
     kernel = Kernel(lanes)
     for value in *stages.carry, *handed:
-        stacked = value in timed and value not in stages.carry
-        kernel.accept(value, own=value in apart, stacked=stacked)
+        stacked = value in per_step and value not in stages.carry
+        kernel.accept(value, own=value in per_run, stacked=stacked)
     kernel.loop(body.rewritten(in_simpler_terms), stages.carry)
     target, scratch = kernel.link(len(carry), math.ceil(runs / lanes), thorough=small)
 
     def given(values: list[Value], ticks: Arrays) -> dict[Value, Array]:
         found = stages.beforehand(values, settings, ticks)
-        return {x: _words(_grouped(y, lanes) if x in apart else y) for x, y in found.items()}
+        return {x: _words(_grouped(y, lanes) if x in per_run else y) for x, y in found.items()}
 
     def take_block(number: Array, state: list[Array]) -> list[Array]:
         found = lasting | given(
-            [x for x in handed if x in timed], ticks_from(number * BLOCK, BLOCK)
+            [x for x in handed if x in per_step], ticks_from(number * BLOCK, BLOCK)
         )
         count = jnp.minimum(steps - number * BLOCK, BLOCK).astype(np.int32)
         shapes = [*state, jax.ShapeDtypeStruct((scratch,), np.uint8)]
@@ -95,7 +95,7 @@ def scan(
         call = jax.ffi.ffi_call(target, shapes, input_output_aliases=in_place)
         return list(call(*state, *(found[value] for value in handed), count)[:-1])
 
-    lasting = given([value for value in handed if value not in timed], ticks)
+    lasting = given([value for value in handed if value not in per_step], ticks)
     first = [_words(_grouped(leaf, lanes)) for leaf in carry]
     last = jax.lax.fori_loop(0, -(-jnp.asarray(steps) // BLOCK), take_block, first)
     last = [
@@ -149,7 +149,7 @@ class Kernel:
         scratch = 0
         for buffer in self.memory.arguments[len(places) :]:
             places.append(Argument(True, carried, 0, scratch))
-            # The odd line keeps arrays of one size from competing for the same places in the cache.
+            # One cache line of padding avoids conflict misses between arrays of one size.
             scratch += (math.ceil(_bytes(buffer) / CACHE_LINE) + 1) * CACHE_LINE
         pointers = ", ".join(f"ptr noalias {buffer.pointer}" for buffer in self.memory.arguments)
         text = self.memory.code.function(f"internal void @kernel({pointers}) noinline")
@@ -158,15 +158,15 @@ class Kernel:
 
 def _fits_in_lanes(stages: Stages) -> bool:
     """Refuses a step that is better left to XLA."""
-    apart, operations = stages.apart, [each for each, _ in stages.whole.nested()]
+    per_run, operations = stages.per_run, [each for each, _ in stages.whole.nested()]
     if len(operations) > MOST_OPERATIONS:
         raise Unsupported(f"a step of more than {MOST_OPERATIONS:,} operations")
     products = [each for each in operations if each.name == "dot_general"]
     if any(each.work > LARGEST_PRODUCT for each in products):
         raise Unsupported("a large matrix product")
-    shared = set(stages.whole.reads()) - apart
+    shared = set(stages.whole.reads()) - per_run
     own = (each.work for each in products if shared.isdisjoint(each.inputs))
-    largest = max(value.size for value in apart)
+    largest = max(value.size for value in per_run)
     return largest <= LARGEST_IN_LANES and max(own, default=0) <= LARGEST_PRODUCT_IN_LANES
 
 

@@ -44,7 +44,7 @@ def reduce(code: Code, name: str, terms: Tensor, axes: int, into: Buffer, adjace
     """
     over, shape = terms.shape[:axes], terms.shape[axes:]
     results, across = math.prod(shape[:-1]), adjacent and over[-1] >= VECTOR
-    # Then, or with too few results to fill a vector, each keeps a vector's worth of partial ones.
+    # Each result keeps a vector of partial ones if its terms are adjacent, or the results are few.
     depth = VECTOR if across or results < VECTOR else 1
     chains = CHAINS if depth == 1 and results < CHAINS * VECTOR < CHAINS * math.prod(over) else 1
     packed = math.prod(shape) < VECTOR or (across and shape[-1] == 1)

@@ -28,18 +28,18 @@ class Stages(NamedTuple):
         return cls(program, *([next(inputs) for _ in group] for group in arguments))
 
     @property
-    def apart(self) -> set[Value]:
+    def per_run(self) -> set[Value]:
         """The values that differ among runs."""
         return self.whole.downstream([*self.settings, *self.carry])
 
     @property
-    def timed(self) -> set[Value]:
+    def per_step(self) -> set[Value]:
         """Those that depend on the step's number."""
         return self.whole.downstream(self.ticks)
 
     def split(self, ahead: Callable[[Value], bool]) -> tuple[Program, list[Value]]:
-        """The loop's body and the values that it is handed. `ahead` picks among the timed ones."""
-        late = (value for value in self.timed - set(self.ticks) if not ahead(value))
+        """The loop's body and the values that it is handed. `ahead` picks among the `per_step`."""
+        late = (value for value in self.per_step - set(self.ticks) if not ahead(value))
         inside = self.whole.downstream([*self.carry, *late])
         needed, kept = set(self.whole.outputs), []
         for operation in reversed(self.whole.operations):
@@ -54,10 +54,10 @@ class Stages(NamedTuple):
     def beforehand(
         self, values: list[Value], settings: Arrays, ticks: Arrays
     ) -> dict[Value, Array]:
-        """Each value, with a first axis of runs if it is apart, and then of steps if timed."""
-        apart, timed, found = self.apart, self.timed, {}
+        """Each value, with a first axis of runs if it is `per_run`, then of steps if `per_step`."""
+        per_run, per_step, found = self.per_run, self.per_step, {}
         for own, ticking in (False, False), (False, True), (True, False), (True, True):
-            group = [x for x in values if (x in apart, x in timed) == (own, ticking)]
+            group = [x for x in values if (x in per_run, x in per_step) == (own, ticking)]
             function = functools.partial(self._run, self.whole.giving(group))
             if ticking and group:
                 function = jax.vmap(function, (None, 0))

@@ -1,5 +1,6 @@
-"""Arrays as recipes for their elements, and the loops that walk over them a vector at a time.
+"""Lazy arrays, and the loops that walk over them a vector at a time.
 
+An array's *recipe* emits the code for its elements at an index. A *turn* is a loop's iteration.
 Every shape ends in an axis of lanes, with one run in each. It has length 1 where runs share.
 """
 
