@@ -14,12 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxoffpac.logs.learning.export import hidden_layers
+from jaxoffpac.models.heads import restricted
 from jaxoffpac.models.networks import apply_rows
 from jaxoffpac.models.observed_policy import ObservedPolicy
 
 BATCH_SIZE = 256
-# A barred action's logit. With -inf, its gradient would be NaN.
-BARRED = -1e9
 
 
 class Scored(NamedTuple):
@@ -38,7 +37,7 @@ class Scored(NamedTuple):
 
 def objective(logits: Array, by_action: ArrayLike, allowed: ArrayLike = True) -> Array:
     """Each row's objective. The entropy makes the best logits the scores' conditional means."""
-    log_probs = jax.nn.log_softmax(jnp.where(allowed, logits, BARRED))
+    log_probs = jax.nn.log_softmax(restricted(logits, allowed))
     return jnp.sum(jnp.exp(log_probs) * (by_action - log_probs), -1)
 
 
