@@ -106,8 +106,15 @@ def race(name: str, target: float, steps: int, peers: dict[str, dict]) -> dict:
         if found[kind]["steps"]:  # Its buffer fills without updates.
             found[kind]["seconds"] -= 1e-6 * each * filling
             allowed = min(allowed, found[kind]["seconds"])
-    quickest = min(filter(None, (found[kind]["seconds"] for kind in peers)), default=None)
-    return found | {"ratio": quickest and own["seconds"] and quickest / own["seconds"]}
+    return found
+
+
+def compared(found: dict[str, dict]) -> dict[str, object]:
+    """rejax's quickest time over ours. If it ran out of time, `PATIENCE` is a lower bound."""
+    own, *peers = (each["seconds"] for each in found.values())
+    quickest = min(filter(None, peers), default=None)
+    ratio = own and (quickest / own if quickest else PATIENCE)
+    return found | {"ratio": ratio, "lower_bound": not quickest}
 
 
 def first_step(kind: str, name: str) -> float:
@@ -135,8 +142,12 @@ def first_steps() -> None:
 def main() -> None:
     found = {}
     for name, case in CASES.items():
-        found[name] = race(name, *case)
+        found[name] = compared(race(name, *case))
         print(name, found[name], flush=True)
+    report(found)
+
+
+def report(found: dict[str, dict]) -> None:
     ratios = [each["ratio"] for each in found.values() if each["ratio"]]
     mean = float(np.exp(np.mean(np.log(ratios))))
     met = {"2x as a geometric mean": mean >= 2, "none below 0.7x": min(ratios) >= 0.7}

@@ -16,14 +16,16 @@ import tyro
 from jaxoffpac import problems
 from jaxoffpac.algorithms.ace import ACE
 from jaxoffpac.algorithms.base import Algorithm
-from jaxoffpac.algorithms.baselines import DQN, PPO, SAC
+from jaxoffpac.algorithms.baselines import DQN, PPO, SAC, TD3BC
 from jaxoffpac.algorithms.decoupled import Decoupled
 from jaxoffpac.algorithms.dr_offpac import DROffPAC
+from jaxoffpac.algorithms.online.recording import experience_from_policy
 from jaxoffpac.algorithms.reinforce import Reinforce
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
+from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.storage import folders
 from jaxoffpac.sweeps import Interrupted, devices, sweep, trials, use_all_cores
@@ -46,6 +48,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "sac": SAC(),
     "dqn": DQN(),
     "ppo": PPO(),
+    "td3bc": TD3BC(),
 }
 ADAPTERS = {
     "gymnax": Environment.from_gymnax,
@@ -91,6 +94,8 @@ class Sweep:
     """On an environment, the fresh episodes behind each point of the curve `evaluation`."""
     evaluation_horizon: int = 1_000
     """The steps after which such an episode is cut."""
+    offline: int | None = None
+    """Learn from this many transitions of random actions, and only evaluate in the environment."""
     random_features: int | None = None
     """Put Q and its gradient, or the two time-scale critic and policy, on this many features."""
     termination_penalty: float = 0.0
@@ -193,7 +198,10 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
     try:
         result = sweep(
             _one_or_several(algorithms),
-            _one_or_several(loaded),
+            _one_or_several(
+                loaded if options.offline is None else _recorded(loaded, options.offline)
+            ),
+            evaluate=options.offline is None or _one_or_several(loaded),
             seeds=options.seeds,
             steps=options.steps,
             grid=grid,
@@ -254,6 +262,15 @@ def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
     if options.random_features is not None:
         problem = problems.random_features(problem, options.random_features)
     return problem.with_termination_penalty(options.termination_penalty)
+
+
+def _recorded(loaded: Mapping[str, object], steps: int) -> dict[str, Experience]:
+    recorded = {}
+    for name, problem in loaded.items():
+        if not isinstance(problem, Environment):
+            raise InputError(f"--offline needs an environment such as gymnax:ID, and not {name}.")
+        recorded[name] = experience_from_policy(problem, steps=steps)
+    return recorded
 
 
 def _grid(texts: Sequence[str]) -> dict[str, list[Label]] | list[Trial]:
