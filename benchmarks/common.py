@@ -1,14 +1,22 @@
 """What the benchmarks share."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import jaxoffpac as jo
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def cpu_time() -> float:
+    """That of this process and of those that it has started, such as the native loop's LLVM."""
+    children = psutil.Process().cpu_times()
+    return time.process_time() + children.children_user + children.children_system
 
 
 def true_return(problem: jo.FiniteMDP, policy: Any) -> float:

@@ -8,12 +8,11 @@ shows the time without that.
 
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
-from common import RESULTS, save
+from common import RESULTS, cpu_time, save
 from neural_d3rlpy import CASES, SETTINGS, export, train
 from neural_logs import play, sepsis, survival, trained
 
@@ -29,9 +28,9 @@ def compare(case: str, folder: Path) -> dict[str, float]:
     (rival,) = train([{"algorithm": "CQL", "setting": setting, **data}], folder)
     log, seconds = jo.read_log(rows), []
     for _ in range(2):
-        began = time.process_time()
+        began = cpu_time()
         policy = trained(log, gamma)
-        seconds.append(time.process_time() - began)
+        seconds.append(cpu_time() - began)
     if case == "cartpole":
         earned = play("CartPole-v1", policy.act).sum(0).mean()
     else:

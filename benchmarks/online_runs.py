@@ -1,23 +1,16 @@
 """What the benchmarks on environments share."""
 
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
+from common import cpu_time
 
 import jaxoffpac as jo
 
 # No default was chosen on these seeds.
 FIRST_SEED = 200
-
-
-def cpu_time() -> float:
-    """That of this process and of those that it has started, such as the native loop's LLVM."""
-    children = psutil.Process().cpu_times()
-    return time.process_time() + children.children_user + children.children_system
 
 
 def timed(call: Callable[..., object], *arguments: object) -> float:

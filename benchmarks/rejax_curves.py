@@ -1,6 +1,6 @@
 """The learning curves of SAC, DQN and PPO, beside rejax's at the same settings.
 
-    uv run --with rejax python benchmarks/rejax_curves.py [ALGORITHM ENVIRONMENT]
+    uv run --with rejax python benchmarks/rejax_curves.py [ALGORITHM[:ENVIRONMENT] ...]
 
 Both get observations with the same scaling. A time limit looks terminal to rejax, so here it
 terminates an episode for both.
@@ -38,7 +38,7 @@ def main() -> None:
     met = found.pop("targets_met", {})
     for kind, (algorithm, config) in SAME.items():
         for name, steps in STEPS[kind].items():
-            if sys.argv[1:] not in ([], [kind, name]):
+            if not {kind, f"{kind}:{name}"} & set(sys.argv[1:] or [kind]):
                 continue
             if (kind, name) == ("SAC", "CartPole-v1"):
                 # rejax's own target. At our default its returns collapse to 9.

@@ -7,7 +7,6 @@ longer side.
 """
 
 import re
-import sys
 from collections.abc import Iterator
 
 import jax
@@ -57,7 +56,7 @@ def count(text: str) -> dict[str, int]:
 
 def main() -> None:
     device, found, met = h100(), {}, {}
-    for kind in sys.argv[1:] or CASES:
+    for kind in CASES:
         algorithm, config = SAME.get(kind) or (OWN[kind], None)
         source = algorithm.prepare(environment(CASES[kind]))
         ours = count(sweep_text(algorithm, source, SEEDS, device))
