@@ -1,4 +1,4 @@
-"""Gradients through training. `benchmarks/training_gradients.py` has every algorithm's."""
+"""Gradients through training. `benchmarks/sweeps/training_gradients.py` has every algorithm's."""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxoffpac as jo
-from benchmarks import training_gradients
 from jaxoffpac.algorithms.online.returns import Returns
 from jaxoffpac.algorithms.optimisers import scale_by_adam
 from jaxoffpac.backend import linalg
+from tests.algorithms import finite_differences
 
 
 @pytest.mark.parametrize("case", ["tables", "sampled", "two-timescale"])
 def test_gradients_on_frozen_lake_match_finite_differences(case):
-    errors = training_gradients.errors(case, steps=20)
+    errors = finite_differences.errors(case, steps=20)
     assert {"actor_step", "critic_step", "gamma", "rewards", "params"} <= errors.keys()
     assert all(error < 1e-3 for error in errors.values()), errors
 

@@ -1,4 +1,4 @@
-"""What DR-Off-PAC achieves with its default settings. `benchmarks/targets.py` has the rest."""
+"""What DR-Off-PAC achieves by default. `benchmarks/finite/targets.py` has the rest."""
 
 import jax
 import numpy as np

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxoffpac as jo
-from benchmarks import neural_exact as exact
 from jaxoffpac.models.networks import Scaling
 from jaxoffpac.models.observed_policy import ObservedPolicy
+from tests.algorithms import exact_gradients as exact
 
 pytestmark = pytest.mark.optimised
 

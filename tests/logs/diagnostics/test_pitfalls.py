@@ -193,7 +193,7 @@ def test_chunks_in_single_precision_give_the_same_report(monkeypatch):
 
 
 def test_a_small_study_of_pitfalls(monkeypatch):
-    """One log of each family: `benchmarks/logs_study.py` has many."""
+    """One log of each family: `benchmarks/logs/study.py` has many."""
     monkeypatch.setattr("tests.logs.families.TRUTH_EPISODES", 40_000)
     trusted, right = {}, {}
     for name, family in (MENDABLE | MISLEADING).items():

@@ -133,7 +133,7 @@ def test_a_learner_that_cannot_serve(learner, message):
 
 @pytest.mark.exhaustive
 def test_a_small_study(monkeypatch):
-    """One log of each family: `benchmarks/logs_study.py` has hundreds."""
+    """One log of each family: `benchmarks/logs/study.py` has hundreds."""
     monkeypatch.setattr("tests.logs.families.TRUTH_EPISODES", 20_000)
     found = {}
     # Families with one world and seed would share their rows, and so their bad luck.

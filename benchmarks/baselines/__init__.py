@@ -1,1 +1,0 @@
-"""The library's updates written three other ways, for `speed.py` to time and to compare."""

@@ -1,0 +1,1 @@
+"""What the algorithms learn on finite MDPs, by exact evaluation."""

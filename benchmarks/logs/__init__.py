@@ -1,0 +1,1 @@
+"""The intervals, verdicts and policies that logs give."""

@@ -1,0 +1,1 @@
+"""Networks on logs: their gradients, policies and intervals."""

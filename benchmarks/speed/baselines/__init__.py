@@ -1,0 +1,1 @@
+"""The library's updates written three other ways, for `speed/tables.py` to time and to compare."""

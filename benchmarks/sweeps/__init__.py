@@ -1,0 +1,1 @@
+"""What surrounds training: its gradients, its other calls, and surviving kills."""
