@@ -41,7 +41,7 @@ class SAC(Replaying):
     """Adam's step size for the policy and the temperature. From Python, also an optax schedule."""
     critic_step: float = step_or_schedule(0.001)
     entropy: float = number(0.5 / math.e, high=1)
-    """The target entropy is this times log |A|, or log(2 entropy) for each continuous action. For
+    """The target entropy is this times `log |A|`, or log(2 entropy) for each continuous action. For
     those the default is the paper's -1."""
     policy: Architecture | None = static(None)
     """A Flax module. Default: `MLP((64, 64))`."""
