@@ -37,7 +37,7 @@ class Scored(NamedTuple):
 
 def objective(logits: Array, by_action: ArrayLike, allowed: ArrayLike = True) -> Array:
     """Each row's objective. The entropy makes the best logits the scores' conditional means."""
-    log_probs = jax.nn.log_softmax(restricted(logits, allowed))
+    log_probs = jax.nn.log_softmax(restricted(logits, jnp.asarray(allowed)))
     return jnp.sum(jnp.exp(log_probs) * (by_action - log_probs), -1)
 
 
