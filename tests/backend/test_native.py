@@ -192,6 +192,14 @@ def test_plain_indexing_beyond_the_bounds_is_as_in_xla(runs):
     assert_results(function, normal(runs, 5), places)
 
 
+def test_rows_with_a_short_remainder_that_share_a_divisor(monkeypatch):
+    def function(x, y, centre, scale):
+        return [jnp.isfinite((x - centre) / scale + (y - centre) / scale).all(1)]
+
+    monkeypatch.setattr(loop, "LARGEST_IN_LANES", 0)
+    assert_results(function, normal(1, 8, 50), normal(1, 8, 50), normal(1, 50), normal(1, 50))
+
+
 def test_products_of_flags_and_of_mixed_types():
     def function(x, whole):
         small = whole.astype(np.int8)

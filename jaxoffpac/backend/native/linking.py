@@ -86,6 +86,9 @@ def _compile(text: str, quick: bool) -> bytes:
         env=os.environ | {"PYTHONPATH": str(libraries)},
         start_new_session=True,  # Ctrl-C is for the sweep to handle.
     )
+    if ended.returncode and quick:
+        # Unoptimised code meets more of LLVM's faults, as on several divisions by one short vector.
+        return _compile(text, quick=False)
     if ended.returncode:
         raise RuntimeError(f"LLVM stopped with {ended.stderr.decode(errors='replace')[-160:]}")
     return ended.stdout
