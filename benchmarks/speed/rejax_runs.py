@@ -63,7 +63,9 @@ SAME = {
         | {"total_timesteps": 100_000, "exploration_fraction": 0.1},
     ),
     "PPO": (
-        jo.PPO(policy=TANH, critic=TANH, num_envs=5, rollout_steps=100, epochs=5, batch_size=100),
+        jo.PPO(
+            policy=TANH, critic=TANH, num_envs=5, rollout_steps=100, epochs=5, batch_size=100
+        ).replace(critic_step=0.001),
         {"agent_kwargs": {"activation": "tanh"}, "num_envs": 5, "num_steps": 100, "num_epochs": 5}
         | {"num_minibatches": 5, "learning_rate": 0.001, "max_grad_norm": 0.5}
         | {"normalize_rewards": True},

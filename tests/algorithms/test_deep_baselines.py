@@ -109,13 +109,13 @@ def test_ppos_advantages_are_those_of_a_plain_loop():
     moves = Move(rewards, there, None, 1.0 * (terminated | truncated), terminated)
     found, _ = algorithm._advantages(critic, Rollout(here, None, None, None), moves, source)
 
-    level, spread = source.returns.moments(GAMMA)
-    value, ahead = (level + spread * (x @ critic["kernel"]).ravel() for x in (here, there))
+    unit = np.hypot(*source.returns.moments(GAMMA))
+    value, ahead = (unit * (x @ critic["kernel"]).ravel() for x in (here, there))
     expected = np.zeros(21)
     for t in reversed(range(20)):
         expected[t] = rewards[t, 0] + (0 if terminated[t] else GAMMA * ahead[t]) - value[t]
         expected[t] += 0 if terminated[t] or truncated[t] else GAMMA * 0.7 * expected[t + 1]
-    assert_allclose(spread * found.ravel(), expected[:20], atol=1e-4)
+    assert_allclose(unit * found.ravel(), expected[:20], atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 7, 96])

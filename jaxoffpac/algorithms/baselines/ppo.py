@@ -65,7 +65,7 @@ class PPO(Algorithm[Source, State]):
     """Transitions in an update. An epoch's last minibatch is dropped if incomplete."""
     actor_step: float = step_or_schedule(0.001)
     """Adam's step size. From Python, also an optax schedule."""
-    critic_step: float = step_or_schedule(0.001)
+    critic_step: float = step_or_schedule(0.003)
     trace_decay: float = number(0.95, high=1)
     """GAE's lambda."""
     clip: float = number(0.2)
@@ -152,16 +152,16 @@ class PPO(Algorithm[Source, State]):
     def _advantages(
         self, critic: optax.Params, rollout: Rollout, moves: Move, source: Source
     ) -> tuple[Array, Array]:
-        """GAE (Schulman et al., 2016) and the critic's targets, for standardised returns."""
-        mean, deviation = source.returns.moments(source.gamma)
+        """GAE (Schulman et al., 2016) and the critic's targets, in units of a return's size."""
+        # Not centred: where rewards are negative, a critic that starts at 0 drives exploration.
+        unit = jnp.hypot(*source.returns.moments(source.gamma))
 
         def values(observations: Array) -> Array:
             outputs = apply_rows(source.critic, critic, jax.lax.collapse(observations, 0, 2))
             return outputs.reshape(moves.reward.shape)
 
         here, discounts = values(rollout.observations), source.gamma * ~moves.terminated
-        rewards = (moves.reward - (1 - discounts) * mean) / deviation
-        errors = rewards + discounts * values(moves.successor) - here
+        errors = moves.reward / unit + discounts * values(moves.successor) - here
         decays = source.gamma * self.trace_decay * (1 - moves.ended)
 
         def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
