@@ -25,7 +25,6 @@ from jaxoffpac.algorithms.two_timescale import TwoTimescale
 from jaxoffpac.backend.loops import Loop
 from jaxoffpac.errors import InputError
 from jaxoffpac.problems.environments import Environment
-from jaxoffpac.problems.experience import Experience
 from jaxoffpac.problems.mdp import FiniteMDP
 from jaxoffpac.storage import folders
 from jaxoffpac.sweeps import Interrupted, devices, sweep, trials, use_all_cores
@@ -198,9 +197,7 @@ def _train(options: Sweep, algorithms: dict[str, Algorithm], out: Path, checkpoi
     try:
         result = sweep(
             _one_or_several(algorithms),
-            _one_or_several(
-                loaded if options.offline is None else _recorded(loaded, options.offline)
-            ),
+            _one_or_several(_learned_from(loaded, options.offline)),
             evaluate=options.offline is None or _one_or_several(loaded),
             seeds=options.seeds,
             steps=options.steps,
@@ -264,7 +261,10 @@ def _problem(given: str, options: Sweep) -> FiniteMDP | Environment:
     return problem.with_termination_penalty(options.termination_penalty)
 
 
-def _recorded(loaded: Mapping[str, object], steps: int) -> dict[str, Experience]:
+def _learned_from(loaded: Mapping[str, object], steps: int | None) -> dict[str, object]:
+    """The problems themselves, or `steps` random transitions of each."""
+    if steps is None:
+        return dict(loaded)
     recorded = {}
     for name, problem in loaded.items():
         if not isinstance(problem, Environment):

@@ -30,7 +30,11 @@ Problem = FiniteMDP | Transitions | Experience | Environment
 
 
 class Four(NamedTuple, Generic[T]):
-    """One thing per critic. In adjoint mode `grad_q` is rho_fix and `grad_ratio` is Q_fix."""
+    """One thing per critic.
+
+    In adjoint mode `grad_q` holds rho_fix and `grad_ratio` holds Q_fix: the adjoint of grad Q's
+    equation is a correction to the ratio, and that of the ratio's gradient is one to Q.
+    """
 
     q: T
     ratio: T

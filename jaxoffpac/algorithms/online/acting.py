@@ -46,7 +46,7 @@ def episode_curves(moves: Move) -> Info:
     }
 
 
-class Crowd(NamedTuple):
+class EnvStates(NamedTuple):
     """Each array has a first axis of environments."""
 
     positions: Position
@@ -68,31 +68,31 @@ class Actors(struct.PyTreeNode):
         own = self.world.environment.head.noise_size + (warm_up is not None)
         return self.count * (own + self.world.noise_size)
 
-    def init(self, key: Array, warm_up: float | None) -> Crowd:
+    def init(self, key: Array, warm_up: float | None) -> EnvStates:
         world_key, action_key = jax.random.split(key)
         positions = jax.vmap(self.world.begin)(jax.random.split(world_key, self.count))
         shape = self.count, self.world.environment.head.noise_size
         held = None if warm_up is None else jax.random.bits(action_key, shape, jnp.uint32)
-        return Crowd(positions, held)
+        return EnvStates(positions, held)
 
     def act(
         self,
-        crowd: Crowd,
+        envs: EnvStates,
         policy: ObservedPolicy,
         params: optax.Params,
         words: Array,
         warm_up: float | None,
         steps: Array,
-    ) -> tuple[Crowd, Array, Move[Position]]:
-        """The next crowd, its actions and their outcomes. `steps` counts the transitions so far."""
+    ) -> tuple[EnvStates, Array, Move[Position]]:
+        """The next states, the actions and their outcomes. `steps` counts the transitions so far."""
         fresh, moving, rest = self.shared_out(words)
-        outputs = apply_rows(policy.model, params, self.world.observe(crowd.positions))
-        if warm_up is not None and crowd.held is not None:
-            fresh = jnp.where((steps < warm_up) & (uniform(rest) * HOLD >= 1), crowd.held, fresh)
+        outputs = apply_rows(policy.model, params, self.world.observe(envs.positions))
+        if warm_up is not None and envs.held is not None:
+            fresh = jnp.where((steps < warm_up) & (uniform(rest) * HOLD >= 1), envs.held, fresh)
             outputs = jnp.where(steps < warm_up, 0, outputs)
-        actions = policy.head.sample(restricted(outputs, crowd.positions.view.allowed), fresh)
-        moves = self.move(crowd.positions, actions, moving)
-        return Crowd(moves.position, None if crowd.held is None else fresh), actions, moves
+        actions = policy.head.sample(restricted(outputs, envs.positions.view.allowed), fresh)
+        moves = self.move(envs.positions, actions, moving)
+        return EnvStates(moves.position, None if envs.held is None else fresh), actions, moves
 
     def shared_out(self, words: Array) -> list[Array]:
         """A round's words, with a row for each environment: for the action, the move, the rest."""

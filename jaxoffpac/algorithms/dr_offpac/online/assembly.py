@@ -32,7 +32,7 @@ from jaxoffpac.problems.environments import Environment
 LARGE_OBSERVATION = 128
 
 
-class Pace(NamedTuple):
+class Defaults(NamedTuple):
     """Defaults for the settings of these names, which depend on an environment's shapes."""
 
     num_envs: int
@@ -42,8 +42,8 @@ class Pace(NamedTuple):
     target_step: float
 
 
-LINEAR, LARGE = Pace(1, 32, 1, 0.001, 1.0), Pace(16, 64, 3, 0.001, 0.1)
-DISCRETE, CONTINUOUS = Pace(4, 64, 5, 0.0005, 0.3), Pace(1, 64, 3, 0.0005, 0.1)
+LINEAR, LARGE = Defaults(1, 32, 1, 0.001, 1.0), Defaults(16, 64, 3, 0.001, 0.1)
+DISCRETE, CONTINUOUS = Defaults(4, 64, 5, 0.0005, 0.3), Defaults(1, 64, 3, 0.0005, 0.1)
 
 
 class FreshPolicy(ObservedPolicy):
@@ -66,8 +66,8 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
     default = MLP(()) if settings.mode == "forward" else DEFAULT_NETWORK
     architecture = default if settings.policy is None else settings.policy
     policy = FreshPolicy.build(architecture, head, scaling, walk.layout)
-    pace = _pace(settings, head, walk.layout.size)
-    optimiser = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=pace.actor_step)
+    chosen = _defaults(settings, head, walk.layout.size)
+    optimiser = dataclasses.replace(assembly.NETWORK_OPTIMISER, step=chosen.actor_step)
     optimiser.rehearse(policy.init, settings)
     parts = assembly.chosen_parts(settings, optimiser, "average", EntropyBonus())
 
@@ -79,28 +79,28 @@ def replay_source(settings: Settings, environment: Environment) -> Source:
         columns, parts["correction"] = continuous_parts(settings, head, parts["correction"])
 
     buffer_size = buffer_size_for(
-        settings.buffer_size, pace.num_envs, walk.layout.size, pace.n_step
+        settings.buffer_size, chosen.num_envs, walk.layout.size, chosen.n_step
     )
     backup = Uncorrected if isinstance(head, Gaussian) else TreeBackup
     rarest = np.full((1, 1), 1 / buffer_size)
     summed = walk._replace(terminated=objective.terminal(walk.terminated))
     summary = Summary.build(summed, rarest, rarest)
     replay = Replay(
-        Actors(world, pace.num_envs),
+        Actors(world, chosen.num_envs),
         columns,
-        backup(pace.n_step) if pace.n_step > 1 else OneStep(),
+        backup(chosen.n_step) if chosen.n_step > 1 else OneStep(),
         Grid.build(scaling(walk.observations)),
         summary.returns,
-        batch_size=pace.batch_size,
-        table_size=(assembly.HIDDEN_COLUMNS + walk.layout.size) * 3 * pace.batch_size,
+        batch_size=chosen.batch_size,
+        table_size=(assembly.HIDDEN_COLUMNS + walk.layout.size) * 3 * chosen.batch_size,
         buffer_size=buffer_size,
         updates=settings.updates_per_step or 1,
     )
-    critics = online_critics(settings, policy, walk, pace.target_step)
+    critics = online_critics(settings, policy, walk, chosen.target_step)
     return Source(replay, summary, objective, gamma, policy, critics, collector=replay, **parts)
 
 
-def _pace(settings: Settings, head: Head, inputs: int) -> Pace:
+def _defaults(settings: Settings, head: Head, inputs: int) -> Defaults:
     if assembly.needs_linear_critics(settings):
         default = LINEAR
     elif isinstance(head, Gaussian):

@@ -16,7 +16,7 @@ from jaxoffpac.algorithms.dr_offpac.online.lookahead import Backup, Steps
 from jaxoffpac.algorithms.dr_offpac.parts import Source
 from jaxoffpac.algorithms.dr_offpac.settings import Settings
 from jaxoffpac.algorithms.dr_offpac.summary import Summary
-from jaxoffpac.algorithms.online.acting import Actors, Crowd, episode_curves
+from jaxoffpac.algorithms.online.acting import Actors, EnvStates, episode_curves
 from jaxoffpac.algorithms.online.buffer import Buffer
 from jaxoffpac.algorithms.online.novelty import Grid, Visits
 from jaxoffpac.algorithms.online.returns import Returns
@@ -32,7 +32,7 @@ BONUSES_IN_A_RETURN = 10
 
 
 class Memory(NamedTuple):
-    crowd: Crowd
+    envs: EnvStates
     buffer: Buffer
     returns: Returns
     """About as many of the latest rewards as the buffer holds."""
@@ -90,21 +90,21 @@ class Replay(struct.PyTreeNode):
 
     def init(self, key: Array) -> Memory:
         """The environments in their first states, and an empty buffer."""
-        crowd, head = self.actors.init(key, None), self.actors.world.environment.head
+        envs, head = self.actors.init(key, None), self.actors.world.environment.head
         action = head.mode(jnp.zeros(head.outputs))
-        buffer = Buffer.begin(self.buffer_size, crowd.positions.view, action)
-        return Memory(crowd, buffer, self.returns.finite(), None)
+        buffer = Buffer.begin(self.buffer_size, envs.positions.view, action)
+        return Memory(envs, buffer, self.returns.finite(), None)
 
     def begin(self, memory: Memory, key: Array, settings: Settings) -> Memory:
         """`memory`, with what the warm-up and the novelty bonus remember."""
         visits = None if settings.novelty is None else Visits.none(self.grid, self.buffer_size)
-        return memory._replace(crowd=self.actors.init(key, settings.warm_up), visits=visits)
+        return memory._replace(envs=self.actors.init(key, settings.warm_up), visits=visits)
 
     def collect(
         self, memory: Memory, noise: Noise, params: optax.Params, source: Source, settings: Settings
     ) -> tuple[Memory, Info]:
         before, buffer, returns, visits = memory
-        crowd, actions, moves = self.actors.act(
+        envs, actions, moves = self.actors.act(
             before, source.policy, params, noise.words, settings.warm_up, noise.step
         )
         # A step that terminates has a start state as its successor, from which a sum may go on.
@@ -114,7 +114,7 @@ class Replay(struct.PyTreeNode):
             visits = visits.added(buffer.next_slots, cells)
         buffer = buffer.add(before.positions.view, source.policy.head.standardised(actions), moves)
         returns = returns.updated(moves.reward, moves.terminated, buffer.transitions.filled)
-        return Memory(crowd, buffer, returns, visits), episode_curves(moves)
+        return Memory(envs, buffer, returns, visits), episode_curves(moves)
 
     def draw(
         self, memory: Memory, words: Array, params: optax.Params, source: Source, settings: Settings
