@@ -84,7 +84,7 @@ class Actors(struct.PyTreeNode):
         warm_up: float | None,
         steps: Array,
     ) -> tuple[EnvStates, Array, Move[Position]]:
-        """The next states, the actions and their outcomes. `steps` counts the transitions so far."""
+        """The next states, the actions and their outcomes, after `steps` transitions."""
         fresh, moving, rest = self.shared_out(words)
         outputs = apply_rows(policy.model, params, self.world.observe(envs.positions))
         if warm_up is not None and envs.held is not None:
