@@ -3,24 +3,27 @@
     python -m benchmarks speed loops [defaults|others] [--avx2]
 
 `defaults` has both algorithms on classic control. `others` has shapes and environments that the
-native loop was not tuned on. `--avx2` keeps both compilers from using AVX-512.
+native loop was not tuned on. `--avx2` keeps both compilers from using AVX-512. XLA's library
+of matrix products still uses it, which favours XLA.
 """
 
+import math
 import os
 import sys
+from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 
 import jaxoffpac as jo
-from benchmarks.common import save
-from benchmarks.online.runs import environment, step_times, swept, timed, trainer, two_timescale
+from benchmarks.common import cpu_time, save
+from benchmarks.online.runs import environment, swept, two_timescale
 from jaxoffpac.backend.native import linking
 
 CLASSIC = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"
-# The CPU time of the shorter of a case's two sweeps in XLA's loop.
-SECONDS = 0.6
+# The CPU time of a short span in XLA's loop.
+SECONDS = 0.25
 
 
 class Gated(nn.Module):
@@ -81,16 +84,27 @@ def others() -> dict[str, tuple]:
     return cases
 
 
-def measured(algorithm: jo.Algorithm, problem: object, seeds: int) -> dict[str, object]:
-    trainers = {loop: trainer(algorithm, problem, seeds, loop) for loop in ("auto", "xla")}
-    steps = algorithm.transitions_per_step(algorithm.prepare(problem))
-    trainers["xla"](steps)
-    overhead = timed(trainers["xla"], steps)
-    while timed(trainers["xla"], steps := 4 * steps) < overhead + SECONDS / 2:
-        pass
-    times = step_times(trainers, seeds, steps)
-    loop = swept(algorithm, problem, seeds, 1, evaluate=False).loop
-    return times | {"ratio": times["xla"] / times["auto"], "seeds": seeds, "loop": loop}
+def step_time(case: tuple, loop: str, steps: int) -> tuple[float, str]:
+    """One seed's CPU microseconds for a step, and the loop that took it.
+
+    The records come after spans of `steps` and of three times as many, twice. The difference
+    between two spans holds neither the start of the sweep nor the cost of a record.
+    """
+    records, times = (steps * np.cumsum([1, 1, 3, 1, 3])).tolist(), []
+    options = {"evaluate": False, "loop": loop, "on_record": lambda _: times.append(cpu_time())}
+    result = swept(*case, records[-1], record_every=records, **options)
+    short, long = np.diff(times[-len(records) :]).reshape(2, 2).min(0)
+    return 1e6 * (long - short) / (2 * steps * case[2]), result.loop
+
+
+def measured(*case: Any) -> dict[str, object]:
+    algorithm, problem, seeds = case
+    steps = per_round = algorithm.transitions_per_step(algorithm.prepare(problem))
+    while (first := step_time(case, "xla", steps)[0]) * steps * seeds < 1e6 * SECONDS / 8:
+        steps *= 8
+    steps = per_round * math.ceil(1e6 * SECONDS / (first * seeds * per_round))
+    (xla, _), (auto, loop) = (step_time(case, each, steps) for each in ("xla", "auto"))
+    return {"auto": auto, "xla": xla, "ratio": xla / auto, "seeds": seeds, "loop": loop}
 
 
 def main() -> None:
