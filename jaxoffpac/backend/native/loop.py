@@ -27,7 +27,7 @@ LARGEST_IN_LANES = 2**12
 # A run also goes alone if a product of two of its own matrices has more terms than this.
 LARGEST_PRODUCT_IN_LANES = 2**10
 # XLA's libraries are quicker at a larger product, and XLA's compiler at a longer step.
-LARGEST_PRODUCT = 2**23
+LARGEST_PRODUCT, LARGEST_AVX2_PRODUCT = 2**23, 2**21
 MOST_OPERATIONS = 6_000
 CACHE_LINE = 64
 # The most steps that one call from XLA takes.
@@ -158,11 +158,14 @@ class Kernel:
 
 def _fits_in_lanes(stages: Stages) -> bool:
     """Refuses a step that is better left to XLA."""
+    from jaxoffpac.backend.native import linking  # It needs llvmlite.
+
     per_run, operations = stages.per_run, [each for each, _ in stages.whole.nested()]
     if len(operations) > MOST_OPERATIONS:
         raise Unsupported(f"a step of more than {MOST_OPERATIONS:,} operations")
     products = [each for each in operations if each.name == "dot_general"]
-    if any(each.work > LARGEST_PRODUCT for each in products):
+    most = LARGEST_PRODUCT if linking.has_avx512() else LARGEST_AVX2_PRODUCT
+    if any(each.work > most for each in products):
         raise Unsupported("a large matrix product")
     shared = set(stages.whole.reads()) - per_run
     own = (each.work for each in products if shared.isdisjoint(each.inputs))
