@@ -21,8 +21,8 @@ from rejax.evaluate import evaluate
 import jaxoffpac as jo
 from benchmarks.common import save
 from benchmarks.online.runs import FIRST_SEED, environment, measured, two_timescale
+from jaxoffpac.backend.noise import is_key
 from jaxoffpac.problems.environments.world import World
-from jaxoffpac.sweeps.devices import is_key
 
 SEEDS = 4
 STEPS = {

@@ -4,7 +4,7 @@ Nothing random is carried from one step to the next, so a run is the same howeve
 chunks, grouped with others or resumed.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 
 # Keeps these streams apart from that of `jax.random.key(seed)`, which initialises the run.
 STREAM = np.uint32(0x6F666670)
+
+T = TypeVar("T")
 
 
 class Noise(NamedTuple):
@@ -74,6 +76,15 @@ def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
 def uniform(words: Array) -> Array:
     """Floats in [0, 1)."""
     return (words >> 8).astype(jnp.int32).astype(float) * 2.0**-24
+
+
+def is_key(leaf: object) -> TypeGuard[jax.Array]:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def without_keys(leaf: T) -> T | jax.Array:
+    """`leaf`, or its data if it is a random key, which NumPy cannot hold."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def as_key(words: Array) -> Array:

@@ -13,9 +13,9 @@ import optax
 from numpy.typing import ArrayLike
 
 from jaxoffpac.algorithms.base import Algorithm
+from jaxoffpac.backend.noise import without_keys
 from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.design import Design
-from jaxoffpac.sweeps.devices import without_keys
 
 Json = bool | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 OPTIMISER = "optax optimiser"

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeGuard, TypeVar
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
@@ -13,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from jaxoffpac.backend.containers import free_memory
+from jaxoffpac.backend.noise import without_keys
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps.loop import RUN_AXIS
 
@@ -105,15 +105,6 @@ def fetch(tree: T, size: int) -> T:
         return np.asarray(leaf)[:size]
 
     return jax.tree.map(get, tree)
-
-
-def is_key(leaf: object) -> TypeGuard[jax.Array]:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def without_keys(leaf: T) -> T | jax.Array:
-    """`leaf`, or its data if it is a random key, which NumPy cannot hold."""
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def agree(*values: float) -> list[float]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoffpac.backend.loops import Span
-from jaxoffpac.backend.noise import Clock
+from jaxoffpac.backend.noise import Clock, is_key, without_keys
 from jaxoffpac.errors import InputError
 from jaxoffpac.storage.manifests import FORMAT_VERSION
 from jaxoffpac.sweeps import devices, loop
@@ -99,10 +99,10 @@ class Group:
             if like.size == 0 or (index >= essential and f"carry-{index}" not in snapshot):
                 return like
             saved = snapshot.get(f"carry-{index}")
-            if saved is None or saved.shape[1:] != devices.without_keys(like).shape[1:]:
+            if saved is None or saved.shape[1:] != without_keys(like).shape[1:]:
                 raise InputError("The checkpoint holds arrays of other shapes. Use another folder.")
             leaf = devices.shard(saved, self.plan.layout.mesh, self.plan.padded)
-            if devices.is_key(like):
+            if is_key(like):
                 return jax.random.wrap_key_data(jnp.asarray(leaf), impl=jax.random.key_impl(like))
             return leaf
 

@@ -14,13 +14,12 @@ from jaxoffpac import checks
 from jaxoffpac.algorithms.base import Algorithm, Info, is_traced
 from jaxoffpac.backend import batched
 from jaxoffpac.backend.loops import Span, scan_runs
-from jaxoffpac.backend.noise import Clock, noise_at
+from jaxoffpac.backend.noise import Clock, is_key, noise_at
 from jaxoffpac.errors import InputError
 from jaxoffpac.sweeps import loop
 from jaxoffpac.sweeps.axes import is_problem
 from jaxoffpac.sweeps.descriptions import has_own_prepare
 from jaxoffpac.sweeps.design import MAX_RECORDS, MAX_STEPS, whole
-from jaxoffpac.sweeps.devices import is_key
 from jaxoffpac.sweeps.loop import Carry, Job, Run
 
 MAX_SEED = MAX_STEPS_PER_RECORD = 2**31 - 1

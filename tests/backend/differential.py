@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxoffpac.backend.native import loop
-from jaxoffpac.sweeps.devices import without_keys
+from jaxoffpac.backend.noise import without_keys
 
 
 def natively(step, settings, carry, steps):

@@ -20,6 +20,7 @@ from jaxoffpac.backend.native.programs import Program, Unsupported, Value
 from jaxoffpac.backend.native.rewrites import in_simpler_terms
 from jaxoffpac.backend.native.stages import SMALL, Arrays, Stages
 from jaxoffpac.backend.native.tensors import TURN, VECTOR, Buffer, Places, Tensor
+from jaxoffpac.backend.noise import as_key, is_key, without_keys
 
 # With fewer runs, or larger arrays, each run goes alone and its own arrays fill the vectors.
 FEWEST_IN_LANES = 6
@@ -60,7 +61,7 @@ def scan(
     """The carry after `steps` steps, and how the runs were laid out.
 
     `traced` takes one run's settings and carry, and one step's ticks: the numbers that tell steps
-    per_run. `ticks_from` stacks those of some steps, given the first one and how many.
+    apart. `ticks_from` stacks those of some steps, given the first one and how many.
     """
     ticks = ticks_from(0, BLOCK)
     runs, stages = len(carry[0]), Stages.of(Program.of(traced), settings, carry, ticks)
@@ -83,7 +84,9 @@ def scan(
 
     def given(values: list[Value], ticks: Arrays) -> dict[Value, Array]:
         found = stages.beforehand(values, settings, ticks)
-        return {x: _words(_grouped(y, lanes) if x in per_run else y) for x, y in found.items()}
+        return {
+            x: without_keys(_grouped(y, lanes) if x in per_run else y) for x, y in found.items()
+        }
 
     def take_block(number: Array, state: list[Array]) -> list[Array]:
         found = lasting | given(
@@ -96,12 +99,9 @@ def scan(
         return list(call(*state, *(found[value] for value in handed), count)[:-1])
 
     lasting = given([value for value in handed if value not in per_step], ticks)
-    first = [_words(_grouped(leaf, lanes)) for leaf in carry]
+    first = [without_keys(_grouped(leaf, lanes)) for leaf in carry]
     last = jax.lax.fori_loop(0, -(-jnp.asarray(steps) // BLOCK), take_block, first)
-    last = [
-        jax.random.wrap_key_data(x, impl="threefry2x32") if _is_key(like) else x
-        for x, like in zip(last, carry, strict=True)
-    ]
+    last = [as_key(x) if is_key(like) else x for x, like in zip(last, carry, strict=True)]
     layout = "one run at a time" if lanes == 1 else f"{lanes} runs in each vector"
     return [_ungrouped(leaf, lanes, runs) for leaf in last], layout
 
@@ -171,14 +171,6 @@ def _fits_in_lanes(stages: Stages) -> bool:
     own = (each.work for each in products if shared.isdisjoint(each.inputs))
     largest = max(value.size for value in per_run)
     return largest <= LARGEST_IN_LANES and max(own, default=0) <= LARGEST_PRODUCT_IN_LANES
-
-
-def _is_key(array: Array) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _words(array: Array) -> Array:
-    return jax.random.key_data(array) if _is_key(array) else array
 
 
 def _grouped(array: Array, lanes: int) -> Array:

@@ -19,10 +19,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 from jax.tree_util import Partial
 
+from jaxoffpac.backend.noise import without_keys
 from jaxoffpac.sweeps import loop
 from jaxoffpac.sweeps.checkpoints import probes
 from jaxoffpac.sweeps.descriptions import Json, digest, has_own_prepare, plain
-from jaxoffpac.sweeps.devices import without_keys
 from jaxoffpac.sweeps.exact import Exact
 
 LIBRARIES = "jax", "optax", "flax", "chex", "gymnax"

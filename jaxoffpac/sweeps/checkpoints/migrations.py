@@ -24,6 +24,7 @@ from jaxoffpac.algorithms.dr_offpac import DROffPAC
 from jaxoffpac.algorithms.dr_offpac.assembly import needs_linear_critics
 from jaxoffpac.algorithms.online.buffer import Buffer
 from jaxoffpac.algorithms.two_timescale import TwoTimescale
+from jaxoffpac.backend.noise import is_key
 from jaxoffpac.models.networks import MLP
 from jaxoffpac.problems.environments import Environment
 from jaxoffpac.problems.environments.world import Position
@@ -31,7 +32,6 @@ from jaxoffpac.problems.experience import Experience
 from jaxoffpac.sweeps.case import Case
 from jaxoffpac.sweeps.checkpoints.snapshots import Snapshot
 from jaxoffpac.sweeps.descriptions import OPTIMISER, Json, plain
-from jaxoffpac.sweeps.devices import is_key
 from jaxoffpac.sweeps.loop import Carry
 
 # The last formats before those changes.
